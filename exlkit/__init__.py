@@ -1,0 +1,34 @@
+"""Stream text from GPTQ and EXL2 language models.
+
+The names in `__all__` are the public API. Every other module is internal, and may change.
+"""
+
+import logging
+
+from exlkit.checkpoint.rope import Rope
+from exlkit.errors import ExlkitError
+from exlkit.generation.options import Options
+from exlkit.generation.results import Chunk, Metrics, Result
+from exlkit.generation.stream import Stream
+from exlkit.info import ModelInfo, inspect
+from exlkit.model import Model, load
+from exlkit.text.streamer import TokenStreamer
+from exlkit.text.template import ChatTemplate
+
+__all__ = [
+    "ChatTemplate",
+    "Chunk",
+    "ExlkitError",
+    "Metrics",
+    "Model",
+    "ModelInfo",
+    "Options",
+    "Result",
+    "Rope",
+    "Stream",
+    "TokenStreamer",
+    "inspect",
+    "load",
+]
+
+logging.getLogger(__name__).addHandler(logging.NullHandler())

@@ -1,0 +1,1 @@
+"""Backends turn tokens into logits, and do nothing else."""

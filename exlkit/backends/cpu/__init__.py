@@ -1,0 +1,1 @@
+"""Runs a checkpoint on any CPU, through the C++ extension in native/."""

@@ -1,0 +1,33 @@
+// Builds the strips of matrix.h from weights as checkpoints hold them.
+#pragma once
+
+#include "runtime.h"
+
+namespace exlkit {
+
+// GPTQ and EXL2 alike: each column of `words` is one little-endian bit stream. Positions are the
+// inputs sorted by group.
+struct QuantizedSource {
+    int word_rows, columns, groups, positions;
+    const uint32_t* words;       // [word_rows][columns]
+    const int64_t* offsets;      // [positions]: first bit of the code in its column
+    const int32_t* inputs;       // [positions]
+    const int32_t* group_bits;   // [groups]
+    const int32_t* group_sizes;  // [groups]
+    const Half* scales;          // [groups][columns]
+    const uint8_t* zeros;        // [groups][columns], or null for 2^(bits - 1) throughout
+};
+
+struct FloatSource {
+    Storage storage;
+    int outputs, inputs;
+    const void* values;  // [outputs][inputs]
+};
+
+// Columns from `outputs` on are padding, and are dropped.
+Matrix pack_quantized(Runtime&, const QuantizedSource&, int outputs);
+Matrix pack_floats(Runtime&, const FloatSource&);
+// Rounds to 8 bits in groups of 32.
+Matrix pack_floats_as_int8(Runtime&, const FloatSource&);
+
+}  // namespace exlkit

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace exlkit {
+
+// Runs numbered tasks on persistent threads, the caller among them.
+//
+// Each thread starts on its own contiguous share, which keeps its reads sequential, and then
+// takes what is left of the others'. The caller waits for tasks, never for a thread to turn up,
+// so a worker that the system has descheduled costs only the task in its hands.
+class ThreadPool {
+public:
+    explicit ThreadPool(int threads);
+    ~ThreadPool();
+
+    int size() const { return int(shares_.size()); }
+
+    // Calls body(task, thread) for each task. The body must not throw.
+    template <class Body>
+    void run(int tasks, const Body& body) {
+        if (tasks <= 1 || size() == 1) {
+            for (int task = 0; task < tasks; ++task) body(task, 0);
+            return;
+        }
+        dispatch(tasks, &body, [](const void* erased, int task, int thread) {
+            (*static_cast<const Body*>(erased))(task, thread);
+        });
+    }
+
+private:
+    using Call = void (*)(const void* body, int task, int thread);
+
+    struct alignas(64) Share {
+        std::atomic<int> next{0};
+        int end = 0;
+    };
+
+    void dispatch(int tasks, const void* body, Call call);
+    void drain(int thread);
+    void work(int thread);
+    void await_change(unsigned seen);
+    void stop();
+
+    std::vector<Share> shares_;
+    const void* body_ = nullptr;
+    Call call_ = nullptr;
+    // Odd while a job is open. The fields above change only when it is even and nobody is inside.
+    alignas(64) std::atomic<unsigned> epoch_{0};
+    alignas(64) std::atomic<int> inside_{0};
+    alignas(64) std::atomic<int> sleepers_{0};
+    std::atomic<bool> stopping_{false};
+    std::mutex mutex_;
+    std::condition_variable wake_;
+    std::vector<std::thread> workers_;
+};
+
+}  // namespace exlkit

@@ -1,0 +1,1 @@
+"""Finds, checks, reads and writes model folders."""

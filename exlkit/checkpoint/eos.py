@@ -1,0 +1,51 @@
+"""The tokens that end a reply, from every file that names one."""
+
+from exlkit.files import Fields
+from exlkit.text.tokenizer import TokenTable
+
+
+def eos_by_file(config: Fields, generation: Fields, table: TokenTable) -> dict[str, set[int]]:
+    """Models disagree with themselves about EOS, and every id that any file names counts."""
+    found = {
+        config.file_name: _ids(config) | _ids(config.section("text_config")),
+        generation.file_name: _ids(generation),
+    }
+    for file in (table.config, table.token_map):
+        if (spelling := table.named_in(file).get("eos_token")) is not None:
+            token = table.id_of(spelling)
+            found[file.file_name] = set() if token is None else {token}
+    return {name: ids for name, ids in found.items() if ids}
+
+
+def eos_warnings(by_file: dict[str, set[int]], table: TokenTable, vocab_size: int) -> list[str]:
+    warnings = []
+    groups = list(by_file.values())
+    if not groups:
+        warnings.append(
+            "No file names an EOS token, so a raw prompt runs until max_tokens, a stop or the end "
+            "of the context. Add eos_token_id to generation_config.json."
+        )
+    elif not set.intersection(*groups):
+        claims = "; ".join(f"{name} has {sorted(ids)}" for name, ids in by_file.items())
+        warnings.append(f"The files disagree about EOS ({claims}). All of them end a reply.")
+    for name, ids in by_file.items():
+        for token in sorted(ids):
+            if token >= vocab_size:
+                warnings.append(
+                    f"{name} gives EOS id {token}, but the model has only {vocab_size} tokens and "
+                    "can never produce it. Check that the files are of the same model."
+                )
+            elif table.spelling(token) is None:
+                warnings.append(
+                    f"{name} gives EOS id {token}, which no tokenizer file defines. It still ends "
+                    "a reply. added_tokens.json may be missing."
+                )
+    return warnings
+
+
+def _ids(file: Fields) -> set[int]:
+    value = file.get("eos_token_id", [])
+    ids = value if isinstance(value, list) else [value]
+    if not all(type(token) is int for token in ids):
+        raise file.wrong("eos_token_id", "a token id or a list of them")
+    return {token for token in ids if token >= 0}  # some files write -1 for none

@@ -1,0 +1,75 @@
+"""One description of a quantised linear, which GPTQ, AWQ and EXL2 are all read into."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class QuantizedWeight:
+    """weight = scale * (code - zero), with one scale and zero for each group and output.
+
+    Each column of `words` is a little-endian bit stream of one output's codes. Positions are the
+    inputs sorted by group. Columns from `outputs` on are padding.
+    """
+
+    outputs: int
+    words: NDArray[np.uint32]  # [rows, columns]
+    inputs: NDArray[np.int32]  # [positions]
+    offsets: NDArray[np.int64]  # [positions]: the first bit of its code
+    group_bits: NDArray[np.int32]  # [groups]
+    group_sizes: NDArray[np.int32]  # [groups]
+    scales: NDArray[np.float16]  # [groups, columns]
+    zeros: NDArray[np.uint8] | None  # [groups, columns]; None is 2^(bits - 1) throughout
+    half_precision: bool = False  # EXL2 defines its weights as rounded to float16
+
+    def codes(self) -> NDArray[np.uint8]:
+        """[positions, columns]"""
+        return read_fields(self.words, self.offsets, np.repeat(self.group_bits, self.group_sizes))
+
+    def decode(self) -> NDArray[np.float32]:
+        """The usual [outputs, inputs] matrix."""
+        zeros = (1 << (self.group_bits - 1))[:, None] if self.zeros is None else self.zeros
+        stored = self.codes().astype(np.float32)
+        stored -= np.repeat(zeros.astype(np.float32), self.group_sizes, axis=0)
+        stored *= np.repeat(self.scales.astype(np.float32), self.group_sizes, axis=0)
+        weight = np.empty((self.outputs, len(self.inputs)), np.float32)
+        weight[:, self.inputs] = stored[:, : self.outputs].T
+        return weight.astype(np.float16).astype(np.float32) if self.half_precision else weight
+
+
+def read_fields(
+    words: NDArray[np.uint32], offsets: NDArray[np.int64], bits: NDArray[np.int32] | int
+) -> NDArray[np.uint8]:
+    """From each column's bit stream, the fields that start at `offsets`."""
+    rows, shifts = offsets // 32, (offsets % 32).astype(np.uint32)[:, None]
+    widths = np.broadcast_to(bits, offsets.shape)[:, None]
+    fields: NDArray[np.uint8] = (words[rows] >> shifts).astype(np.uint8)
+    straddling = np.flatnonzero(shifts + widths > 32)
+    fields[straddling] |= (words[rows[straddling] + 1] << 32 - shifts[straddling]).astype(np.uint8)
+    fields &= ((1 << widths) - 1).astype(np.uint8)
+    return fields
+
+
+def pack_columns(codes: NDArray[Any], bits: int) -> NDArray[np.uint32]:
+    """Packs each column into a bit stream, padding its last word with zeros."""
+    count, columns = codes.shape
+    words = np.zeros((-(-count // 32) * bits, columns), np.uint32)
+    for index in range(min(32, count)):  # 32 codes fill `bits` words, and then the pattern repeats
+        row, shift = divmod(index * bits, 32)
+        values = codes[index::32].astype(np.uint32)
+        words[row::bits][: len(values)] |= values << shift
+        if shift + bits > 32:
+            words[row + 1 :: bits][: len(values)] |= values >> 32 - shift
+    return words[: -(-count * bits // 32)]
+
+
+def pack_rows(codes: NDArray[Any], bits: int) -> NDArray[np.uint32]:
+    return np.ascontiguousarray(pack_columns(codes.T, bits).T)
+
+
+def unpack_rows(words: NDArray[np.uint32], bits: int) -> NDArray[np.uint8]:
+    offsets = np.arange(words.shape[1] * 32 // bits, dtype=np.int64) * bits
+    return np.ascontiguousarray(read_fields(np.ascontiguousarray(words.T), offsets, bits).T)

@@ -1,0 +1,1 @@
+"""The `exlkit` command, with one module for each subcommand."""

@@ -1,0 +1,134 @@
+"""Flags for the keywords of `load` and of a request, and the TOML file that can hold them."""
+
+import argparse
+import dataclasses
+import os
+import tomllib
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from exlkit.errors import ExlkitError, suggestion
+from exlkit.files import read_text
+from exlkit.generation.options import Options
+from exlkit.keywords import SWITCH, TEXT, Kind, keyword_names
+from exlkit.settings import Settings
+
+MODEL_HELP = "a folder, or a hub name with an optional @revision"
+
+_PATH_KEYS = ("model", "chat_template", "llama_bench")
+# Keys that cannot stand together. A later one replaces its rivals.
+_REPLACES = {
+    "rope_scale": ["rope_yarn"],
+    "rope_yarn": ["rope_scale"],
+    "shape": ["model"],
+    "model": ["shape", "format", "bits", "group_size"],
+}
+
+
+def add_keywords(
+    parser: argparse.ArgumentParser, title: str, cls: Any, skip: Collection[str] = ()
+) -> None:
+    """Each flag defaults to None, so that one not given overrides nothing."""
+    group = parser.add_argument_group(title)
+    for field in dataclasses.fields(cls):
+        if field.name in skip:
+            continue
+        kind: Kind = field.metadata["kind"]
+        how: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+        if kind.parse is not None:
+            action = "append" if kind.repeats else "store"
+            how = {"action": action, "type": flag_type(kind), "metavar": kind.metavar}
+        names = filter(None, [field.metadata["short"], f"--{field.name.replace('_', '-')}"])
+        group.add_argument(*names, dest=field.name, help=field.metadata["help"], **how)
+        if "_" in field.name:
+            group.add_argument(f"--{field.name}", dest=field.name, help=argparse.SUPPRESS, **how)
+
+
+def flag_type(kind: Kind) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        assert kind.parse is not None
+        try:
+            value = kind.parse(text)
+            kind.accept([value] if kind.repeats else value)
+        except (ValueError, OverflowError):
+            raise argparse.ArgumentTypeError(f"{text!r} should be {kind.expected}") from None
+        return value
+
+    return parse
+
+
+def add_config(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--config",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a TOML file of these options; flags and later files override it",
+    )
+
+
+def pick(values: dict[str, Any], cls: Any) -> dict[str, Any]:
+    """The keywords of one dataclass, checked before anything slow begins."""
+    picked = {name: values[name] for name in keyword_names(cls) if name in values}
+    cls(**picked)
+    return picked
+
+
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ExlkitError as error:
+        raise ExlkitError(f"{path}: {error}") from None
+
+
+def read_toml(path: Path, known: Collection[str]) -> dict[str, Any]:
+    try:
+        table = tomllib.loads(read_text(path))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise ExlkitError(f"{path} is not valid TOML: {error}.") from None
+    values = {key.replace("-", "_"): value for key, value in table.items()}
+    with blaming(path):
+        if len(values) < len(table):
+            raise ExlkitError("One key is given twice, with - and with _. Remove one.")
+        for key in [key for key in values if key not in known]:
+            if isinstance(values[key], dict):
+                raise ExlkitError(f"Keys go at the top level. Remove the line [{key}].")
+            raise ExlkitError(f"There is no option named {key}. {suggestion(key, known)}")
+    return values
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    own = {"model": TEXT, "system": TEXT, "raw": SWITCH}
+    values = read_toml(path, [*own, *keyword_names(Settings), *keyword_names(Options)])
+    with blaming(path):
+        for key in own.keys() & values.keys():
+            own[key].check(key, values[key])
+        pick(values, Settings)
+        pick(values, Options)
+    return with_paths_beside(path, values)
+
+
+def with_paths_beside(config: Path, values: dict[str, Any]) -> dict[str, Any]:
+    """A relative path is looked for beside the config first. Hub names pass through."""
+    paths = {key: config.parent / values[key] for key in values.keys() & _PATH_KEYS}
+    return values | {key: str(path) for key, path in paths.items() if os.path.lexists(path)}
+
+
+def chosen_values(
+    arguments: argparse.Namespace, read: Callable[[Path], dict[str, Any]] = read_config
+) -> dict[str, Any]:
+    """Config files in order, and then the flags."""
+    values: dict[str, Any] = {}
+    given = {name: value for name, value in vars(arguments).items() if value is not None}
+    for layer in (*map(read, arguments.config), given):
+        for key in layer:
+            for rival in _REPLACES.get(key, ()):
+                values.pop(rival, None)
+        values |= layer
+    if arguments.quiet:
+        values.setdefault("progress", False)
+    return values

@@ -1,0 +1,60 @@
+"""What a request gives back."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["eos", "stop", "length", "context", "cancelled"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Chunk:
+    """New tokens, and the text that they release, which is empty while text is held back."""
+
+    text: str
+    token_ids: list[int]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Metrics:
+    """Stamped by the engine, so a slow consumer changes nothing. What has no samples is None."""
+
+    prompt_tokens: int  # cached ones included
+    cached_tokens: int
+    generated_tokens: int
+    queue_seconds: float | None
+    first_token_seconds: float | None  # from submission
+    prompt_seconds: float  # in forward passes that computed some of the prompt
+    decode_seconds: float  # from the first token to the last
+    prompt_tokens_per_second: float | None  # of the tokens computed
+    decode_tokens_per_second: float | None
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+    def __str__(self) -> str:
+        cached = f" ({self.cached_tokens} cached)" if self.cached_tokens else ""
+        parts = [
+            f"prompt {_count(self.prompt_tokens)}{cached}{_rate(self.prompt_tokens_per_second)}",
+            f"reply {_count(self.generated_tokens)}{_rate(self.decode_tokens_per_second)}",
+        ]
+        if self.first_token_seconds is not None:
+            parts.append(f"first token {self.first_token_seconds:.2f} s")
+        return " | ".join(parts)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Result:
+    """`token_ids` has every token that was sampled, the one that ended the reply included."""
+
+    text: str
+    token_ids: list[int]
+    prompt_token_ids: list[int]
+    finish_reason: FinishReason
+    metrics: Metrics
+
+
+def _count(tokens: int) -> str:
+    return f"{tokens} token{'s' * (tokens != 1)}"
+
+
+def _rate(tokens_per_second: float | None) -> str:
+    return "" if tokens_per_second is None else f", {tokens_per_second:.1f} tokens/s"

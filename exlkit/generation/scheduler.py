@@ -1,0 +1,89 @@
+"""Decides which tokens of which jobs the next forward pass computes."""
+
+from collections import deque
+from collections.abc import Callable
+
+from exlkit.backends.protocol import Limits, Span
+from exlkit.generation.jobs import Job
+from exlkit.generation.pages import PagePool
+
+
+class Scheduler:
+    """First come, first served.
+
+    When pages run out, the newest job gives its own up and waits. The oldest therefore always
+    advances, as any one job fits the pool.
+    """
+
+    def __init__(
+        self, limits: Limits, copy_page: Callable[[int, int, int], None], reuse_prefix: bool
+    ) -> None:
+        self.pool = PagePool(limits.pages, limits.page_size)
+        self.waiting: deque[Job] = deque()
+        self.running: list[Job] = []
+        self._limits, self._copy_page, self._reuse_prefix = limits, copy_page, reuse_prefix
+
+    def plan(self, prompt_budget: int) -> list[tuple[Job, Span]]:
+        """A token for each job that is decoding, and up to `prompt_budget` for the others."""
+        self._grow_running()
+        decoding = [job for job in self.running if len(job.tokens) - job.computed == 1]
+        planned = [(job, _next_span(job, 1)) for job in decoding]
+        budget = min(prompt_budget, self._limits.max_tokens - len(planned))
+        prefilling = deque(job for job in self.running if len(job.tokens) - job.computed > 1)
+        # A job is admitted only when it can run at once. By then it can share more of the others'.
+        while budget > 0 and (job := prefilling.popleft() if prefilling else self._admit()):
+            span = _next_span(job, budget)
+            planned.append((job, span))
+            budget -= len(span.tokens)
+        return planned
+
+    def commit(self, job: Job, count: int) -> None:
+        """The next `count` positions of a job are now in the cache."""
+        if self._reuse_prefix:
+            self.pool.record(job.pages, job.tokens, job.computed, job.computed + count)
+        job.computed += count
+
+    def remove(self, job: Job) -> None:
+        (self.running if job.pages else self.waiting).remove(job)
+        self.pool.release(job.pages)
+        job.pages, job.computed = [], 0
+
+    def _pages_for(self, job: Job) -> int:
+        return -(-len(job.tokens) // self.pool.page_size)
+
+    def _grow_running(self) -> None:
+        for job in list(self.running):
+            while job.pages and len(job.pages) < self._pages_for(job):
+                if self.pool.available:
+                    job.pages.append(self.pool.allocate())
+                else:
+                    newest = self.running[-1]
+                    self.remove(newest)
+                    self.waiting.appendleft(newest)
+
+    def _admit(self) -> Job | None:
+        most_running = min(self._limits.max_spans, self._limits.max_tokens)
+        if not self.waiting or len(self.running) >= most_running:
+            return None
+        job, pool = self.waiting[0], self.pool
+        matched, length = pool.longest_match(job.tokens[: job.first_wanted])
+        whole, part = divmod(length, pool.page_size)
+        shared, fresh = matched[:whole], self._pages_for(job) - whole
+        if fresh + sum(map(pool.is_idle, shared)) > pool.available:
+            return None
+
+        self.running.append(self.waiting.popleft())
+        for page in shared:
+            pool.share(page)
+        job.pages = shared + [pool.allocate() for _ in range(fresh)]
+        if part and matched[whole] != job.pages[whole]:
+            self._copy_page(matched[whole], job.pages[whole], part)
+        job.computed = length - part
+        self.commit(job, part)
+        return job
+
+
+def _next_span(job: Job, budget: int) -> Span:
+    start, end = job.computed, min(len(job.tokens), job.computed + budget)
+    wanted = max(0, end - max(start, job.first_wanted))
+    return Span(job.tokens[start:end], start, job.pages, wanted)

@@ -1,0 +1,72 @@
+"""Runs an engine on a thread of its own, for any number of callers."""
+
+import logging
+import os
+import threading
+from collections.abc import Sequence
+from queue import SimpleQueue
+
+from exlkit.errors import ExlkitError
+from exlkit.generation.engine import Engine
+from exlkit.generation.jobs import Job
+
+_log = logging.getLogger(__name__)
+
+
+class Worker:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self._inbox: SimpleQueue[Sequence[Job] | None] = SimpleQueue()  # None asks it to stop
+        self._lock = threading.RLock()
+        self._closed = False
+        self._process = os.getpid()
+        self._thread = threading.Thread(target=self._serve, name="exlkit engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, jobs: Sequence[Job]) -> None:
+        if os.getpid() != self._process:
+            raise ExlkitError(
+                "This model was loaded before a fork, and its threads stayed behind. "
+                "Load it in the process that uses it."
+            )
+        with self._lock:
+            if self._closed:
+                raise ExlkitError("This model is closed. Load it again.")
+            self._inbox.put(jobs)
+
+    def close(self) -> None:
+        """Cancels what is running, and returns when the backend has been released."""
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                self._inbox.put(None)
+        # The garbage collector may call this from any thread, that one included.
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _serve(self) -> None:
+        try:
+            while self._take_jobs():
+                self._step()
+            self.engine.end_all(None)
+        finally:
+            self.engine.backend.close()
+
+    def _take_jobs(self) -> bool:
+        while self.engine.is_idle or not self._inbox.empty():
+            if (jobs := self._inbox.get()) is None:
+                return False
+            for job in jobs:
+                self.engine.submit(job)
+        return True
+
+    def _step(self) -> None:
+        try:
+            self.engine.step()
+        except ExlkitError as error:
+            self.engine.end_all(error)
+        except Exception as error:
+            _log.debug("The backend failed", exc_info=True)
+            failure = ExlkitError(f"The backend failed: {type(error).__name__}: {error}")
+            failure.__cause__ = error
+            self.engine.end_all(failure)

@@ -1,0 +1,132 @@
+"""What a model is and how it will run, from its headers and configs alone."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from exlkit.checkpoint.eos import eos_warnings
+from exlkit.checkpoint.folder import Checkpoint
+from exlkit.checkpoint.hub import find_folder
+from exlkit.checkpoint.rope import Rope, with_overrides
+from exlkit.checkpoint.starter import starter_folder
+from exlkit.generation.options import sampling_defaults
+from exlkit.keywords import from_keywords
+from exlkit.progress import stderr_is_terminal
+from exlkit.settings import Settings
+from exlkit.text.chat import Chat
+
+ModelName = str | os.PathLike[str] | None
+
+MAX_DEFAULT_CONTEXT = 8192
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ModelInfo:
+    """`sources` gives, for a field, the files or keywords that it came from."""
+
+    path: str
+    architecture: str
+    format: str  # exl2, gptq, awq or float
+    bits_per_weight: float  # of the layers' linears, with their scales and indexes
+    layers: int
+    vocab_size: int
+    context: int
+    cache_tokens: int
+    rope: Rope
+    bos_token_id: int | None
+    eos_token_ids: list[int]
+    chat_eos_token_ids: list[int]
+    chat_template: str | None
+    sampling_defaults: dict[str, float]
+    warnings: list[str]
+    sources: dict[str, str]
+
+
+def inspect(model: ModelName = None, **settings: Any) -> ModelInfo:
+    """Describes a model as `load` would run it, and raises only if it cannot load."""
+    return open_model(model, from_keywords(Settings, settings))[2]
+
+
+def shows_progress(settings: Settings) -> bool:
+    return stderr_is_terminal() if settings.progress is None else settings.progress
+
+
+def find_model(model: ModelName, progress: bool) -> Path:
+    return starter_folder(progress) if model is None else find_folder(model, progress)
+
+
+def open_model(model: ModelName, settings: Settings) -> tuple[Checkpoint, Chat, ModelInfo]:
+    folder = find_model(model, shows_progress(settings))
+    checkpoint = Checkpoint(folder)
+    chat = Chat(folder, checkpoint.tokens, settings.chat_template)
+    return checkpoint, chat, _describe(checkpoint, chat, settings)
+
+
+def _describe(checkpoint: Checkpoint, chat: Chat, settings: Settings) -> ModelInfo:
+    shape, weights = checkpoint.architecture, checkpoint.weights
+    rope = with_overrides(
+        checkpoint.rope,
+        scale=settings.rope_scale,
+        alpha=settings.rope_alpha,
+        yarn=settings.rope_yarn,
+    )
+    context = settings.context or _default_context(rope, settings)
+    eos_ids = {token for ids in checkpoint.eos_by_file.values() for token in ids}
+    end_of_turn = set() if chat.end_of_turn is None else {chat.end_of_turn}
+    defaults, sampling_warnings = sampling_defaults(checkpoint.generation_config)
+
+    warnings = weights.warnings() + sampling_warnings
+    warnings += eos_warnings(checkpoint.eos_by_file, checkpoint.tokens, shape.vocab_size)
+    if chat.problem:
+        warnings.append(chat.problem)
+    if context > rope.scaled_length:
+        warnings.append(
+            f"A context of {context} is past the {rope.scaled_length} tokens that the model's RoPE "
+            f"covers ({rope}), and text there may be poor. rope_yarn or rope_scale extends it."
+        )
+    return ModelInfo(
+        path=str(checkpoint.folder),
+        architecture=shape.name,
+        format=weights.format,
+        bits_per_weight=round(weights.bits_per_weight, 2),
+        layers=shape.layers,
+        vocab_size=shape.vocab_size,
+        context=context,
+        cache_tokens=settings.cache_tokens or context,
+        rope=rope,
+        bos_token_id=checkpoint.tokens.bos_id,
+        eos_token_ids=sorted(eos_ids),
+        chat_eos_token_ids=sorted(eos_ids | end_of_turn),
+        chat_template=chat.text,
+        sampling_defaults=defaults,
+        warnings=warnings,
+        sources=_sources(checkpoint, chat, settings),
+    )
+
+
+def _default_context(rope: Rope, settings: Settings) -> int:
+    # These two would give every short prompt the frequencies of a long one.
+    length = rope.unscaled_length if rope.kind in ("dynamic", "longrope") else rope.scaled_length
+    return min(length, MAX_DEFAULT_CONTEXT, settings.cache_tokens or length)
+
+
+def _sources(checkpoint: Checkpoint, chat: Chat, settings: Settings) -> dict[str, str]:
+    tokens, generation = checkpoint.tokens, checkpoint.generation_config
+    overrides = ("rope_scale", "rope_yarn", "rope_alpha")
+    naming_bos = (one.source for one in (tokens.config, tokens.token_map) if one.has("bos_token"))
+    bos_file = next(naming_bos, tokens.vocabulary.source)
+    weight_files = {entry.path.name for entry in checkpoint.weights.tensors.entries.values()}
+    sources: dict[str, list[str | None]] = {
+        "architecture": ["config.json"],
+        "format": [*sorted(weight_files), checkpoint.weights.settings.source],
+        "rope": ["config.json", *(name for name in overrides if getattr(settings, name))],
+        "context": ["context" if settings.context else "config.json"],
+        "bos_token_id": [None if tokens.bos_id is None else Path(bos_file).name],
+        "eos_token_ids": [*checkpoint.eos_by_file],
+        "chat_eos_token_ids": [*checkpoint.eos_by_file, chat.source],
+        "chat_template": [chat.source],
+        "sampling_defaults": [generation.file_name if generation.values else None],
+    }
+    joined = {key: ", ".join(dict.fromkeys(filter(None, names))) for key, names in sources.items()}
+    return {key: names for key, names in joined.items() if names}

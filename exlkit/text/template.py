@@ -1,0 +1,99 @@
+"""Chat templates, rendered in the same Jinja dialect as transformers uses."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from exlkit.errors import ExlkitError, shown
+
+Message = Mapping[str, Any]
+
+_MONTHS = (
+    "January", "February", "March", "April", "May", "June",
+    "July", "August", "September", "October", "November", "December",
+)  # fmt: skip
+_DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
+
+
+class ChatTemplate:
+    """A compiled template. `special_tokens` gives variables such as `bos_token` their text."""
+
+    def __init__(self, source: str, special_tokens: Mapping[str, str] | None = None) -> None:
+        if not isinstance(source, str):
+            raise ExlkitError(f"A chat template should be Jinja text, but is {shown(source)}.")
+        self._special_tokens = dict(special_tokens or {})
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        try:
+            self._template = environment.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise ExlkitError(
+                f"The chat template does not compile: line {error.lineno}: {error.message}"
+            ) from None
+        except (RecursionError, SyntaxError) as error:
+            raise ExlkitError(f"The chat template does not compile: {error}") from None
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        now: datetime | None = None,
+    ) -> str:
+        """`now` is the time that the template sees, by default the local time."""
+        try:
+            return self._template.render(
+                self._special_tokens,
+                messages=messages,
+                tools=tools,
+                documents=None,
+                add_generation_prompt=add_generation_prompt,
+                raise_exception=_raise_exception,
+                strftime_now=lambda pattern: _format_in_english(now or datetime.now(), pattern),
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise ExlkitError(f"The chat template rejected these messages: {error}") from error
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks replies for training, and changes nothing in the text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> jinja2.nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return jinja2.nodes.Scope(body, lineno=line)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which models were not trained on."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _format_in_english(moment: datetime, pattern: str) -> str:
+    """A prompt must not change with the host program's locale."""
+    month, day = _MONTHS[moment.month - 1], _DAYS[moment.weekday()]
+    names = {"%B": month, "%b": month[:3], "%A": day, "%a": day[:3]}
+    return moment.strftime(re.sub("%.", lambda code: names.get(code[0], code[0]), pattern))

@@ -1,0 +1,1 @@
+"""The benchmarks behind `exlkit bench`. They are no part of the public Python API."""

@@ -1,0 +1,145 @@
+import json
+import os
+import signal
+import subprocess
+
+import pytest
+from helpers import EXL2, EXLKIT, GPTQ, ROOT, run_cli
+
+from exlkit.cli.flags import read_config
+from exlkit.cli.main import COMMANDS, main
+from exlkit.cli.terminal import harmless
+
+SHORT = ["-n", "8", "--seed", "0"]
+ENDLESS = [*EXLKIT, "generate", "-m", GPTQ, "-l", "200000", "--ignore-eos", "Hi"]
+
+
+@pytest.fixture
+def result_of(capsys):
+    def run(*arguments):
+        assert main(["generate", "--json", *map(str, arguments)]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def test_text_goes_to_stdout_and_the_rest_to_stderr(model):
+    done = run_cli("generate", "-m", GPTQ, *SHORT, "Hi")
+    wanted = model.generate([{"role": "user", "content": "Hi"}], max_tokens=8, seed=0)
+    assert done.stdout == wanted.text.removesuffix("\n") + "\n"
+    assert "tokens/s" in done.stderr and "finished: length" in done.stderr
+    assert run_cli("generate", "-q", "-m", GPTQ, *SHORT, "Hi").stderr == ""
+
+
+def test_the_template_applies_if_there_is_one_unless_raw(result_of, model, exl2_model):
+    def prompt(loaded, *arguments):
+        ids = result_of("-m", loaded.info.path, *SHORT, *arguments, "Hi")["prompt_token_ids"]
+        return loaded.tokenizer.decode(ids, decode_special_tokens=True)
+
+    assert prompt(model) == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    assert prompt(model, "--system", "S").startswith("<|im_start|>system\nS<|im_end|>")
+    assert prompt(model, "--raw") == "Hi"
+    assert prompt(exl2_model) == "<s> Hi"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_stdin_under_an_ascii_locale(encoding, model):
+    environment = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    stdin = "é\r\n你好".encode(encoding)
+    done = run_cli("generate", "-m", GPTQ, "--raw", *SHORT, stdin=stdin, env=environment)
+    wanted = model.generate("é\n你好", max_tokens=8, seed=0).text
+    assert done.stdout.rstrip("\n") == wanted.rstrip("\n")
+
+
+def test_stops_biases_and_special_tokens(result_of):
+    def ending(*flags):
+        result = result_of("-m", GPTQ, *SHORT, *flags, "Hi")
+        return result["text"], result["finish_reason"]
+
+    assert ending("--logit-bias", "2=99") == ("", "eos")
+    assert ending("--logit_bias", "2=99", "--decode-special-tokens") == ("<|im_end|>", "eos")
+    assert ending("--logit-bias", "9=99", "--stop", "x", "--stop-id", "9") == ("", "stop")
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")
+def test_ctrl_c_ends_the_reply_with_its_metrics():
+    with subprocess.Popen(ENDLESS, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.read(20)
+        process.send_signal(signal.SIGINT)
+        _, stderr = process.communicate(timeout=60)
+    assert process.returncode == 130
+    assert b"finished: cancelled" in stderr and b"Traceback" not in stderr
+
+
+def test_a_closed_pipe_ends_it_quietly():
+    with subprocess.Popen(ENDLESS, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.read(20)
+        process.stdout.close()
+        assert process.wait(60) == 141
+        assert b"Error" not in process.stderr.read()
+
+
+def test_flags_override_configs_and_paths_are_relative_to_them(result_of, tmp_path):
+    (tmp_path / "tiny").symlink_to(EXL2)
+    first, second = tmp_path / "first.toml", tmp_path / "second.toml"
+    text = 'model = "tiny"\nmax-tokens = 3\nrope_scale = 2\n[logit_bias]\n9 = 99\n'
+    first.write_text(text, encoding="utf-16", newline="\r\n")
+    second.write_text("max_tokens = 2\n")
+    assert result_of("--config", first, "Hi")["token_ids"] == [9] * 3
+    both = ["--config", first, "--config", second]
+    assert result_of(*both, "Hi")["token_ids"] == [9] * 2
+    assert result_of(*both, "-n", 1, "-ry", 2, "Hi")["token_ids"] == [9]
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("temprature = 1", "Did you mean temperature"),
+        ('top_p = "high"', "top_p is 'high'"),
+        ("[sampling]\ntop_p = 1", "top level"),
+        ("top_p =", "line 1"),
+        ("model = 3", "model is 3"),
+    ],
+)
+def test_a_bad_config_is_named(text, named, tmp_path, capsys):
+    (tmp_path / "bad.toml").write_text(text + "\n")
+    assert main(["generate", "-m", str(GPTQ), "--config", str(tmp_path / "bad.toml"), "Hi"]) == 1
+    stderr = capsys.readouterr().err
+    assert "bad.toml" in stderr and named in stderr
+
+
+def test_the_example_configs_are_valid():
+    paths = list((ROOT / "configs").glob("*.toml"))
+    assert paths and all(map(read_config, paths))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["-m", "absent", "Hi"], "no folder absent"),
+        (["-m", GPTQ, "--top-p", "2", "Hi"], "--top-p: '2' should be a number from 0 to 1"),
+        (["-m", GPTQ, "-l", "4", "A longer prompt"], "context is 4"),
+        (["-m", GPTQ], "prompt is empty"),
+    ],
+)
+def test_mistakes_give_a_message_and_a_status(arguments, named):
+    done = run_cli("generate", *arguments)
+    assert done.returncode != 0 and done.stdout == "" and named in done.stderr
+
+
+def test_inspect(capsys):
+    assert main(["inspect", str(EXL2), "-rs", "4"]) == 0
+    assert "linear x4, theta 50000  (config.json, rope_scale)" in capsys.readouterr().out
+    assert main(["inspect", str(EXL2), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["eos_token_ids"] == [2]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_has_an_example(command, capsys):
+    with pytest.raises(SystemExit) as raised:
+        main([command, "--help"])
+    assert raised.value.code == 0 and f"\n  exlkit {command}" in capsys.readouterr().out
+
+
+def test_escape_sequences_are_made_harmless():
+    assert harmless("a\x1b[2J\x9b\x07\r\n\tb") == "a␛[2J\ufffd␇\n\tb"

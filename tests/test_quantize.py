@@ -1,0 +1,128 @@
+import numpy as np
+import pytest
+import reference
+from helpers import (
+    CHECKPOINTS,
+    EXL2,
+    GPTQ,
+    copy_of,
+    edit_tensors,
+    random_ids,
+    read_json,
+    relative_error,
+)
+from safetensors.numpy import load_file
+
+import exlkit
+from exlkit.checkpoint import quantize as quantize_module
+from exlkit.checkpoint.folder import Checkpoint
+from exlkit.checkpoint.tensors import Tensors
+from exlkit.checkpoint.writer import write_tensors
+from exlkit.cli.main import main
+
+DOWN = "model.layers.1.mlp.down_proj"
+# The error of an even quantiser on Gaussian weights halves with each bit.
+WEIGHT_ERROR = {2: 0.42, 3: 0.22, 4: 0.115, 5: 0.06, 6: 0.03, 8: 0.008}
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("float")
+    # The weights are as large as those of the checkpoints for which 0.015 was set.
+    shape = {"vocab_size": 517, "intermediate_size": 192, "initializer_range": 0.06}
+    reference.build(folder, "qwen2", tie_word_embeddings=True, **shape)
+    return folder
+
+
+def quantize(source, target, *flags):
+    return main(["quantize", str(source), "-o", str(target), *map(str, flags)])
+
+
+@pytest.mark.parametrize(
+    ("kind", "bits"), [("exl2", b) for b in WEIGHT_ERROR] + [("gptq", b) for b in (2, 3, 4, 8)]
+)
+def test_every_width(source, tmp_path, kind, bits):
+    assert quantize(source, tmp_path, "--format", kind, "--bits", bits) == 0
+    written, original = Checkpoint(tmp_path).weights, Checkpoint(source).weights
+    assert relative_error(written.decode(DOWN), original.decode(DOWN)) < WEIGHT_ERROR[bits]
+    ids = random_ids(40)
+    with exlkit.load(tmp_path) as model:
+        assert model.info.format == kind and bits < model.info.bits_per_weight < bits + 0.7
+        assert model.info.chat_template and not model.info.warnings
+        found = model.logits(ids)
+    decoded = reference.with_decoded_weights(tmp_path)
+    assert relative_error(found, reference.logits(decoded, ids)) < 0.015
+    if bits == 8:
+        assert relative_error(found, reference.logits(reference.reload(source), ids)) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("kind", "model", "file"),
+    [
+        ("exl2", EXL2, "output.safetensors"),
+        ("gptq", CHECKPOINTS / "tiny-qwen2-gptq8", "model.safetensors"),
+    ],
+)
+def test_the_layout_is_that_of_the_formats_own_tools(source, tmp_path, kind, model, file):
+    def layout(folder):
+        tensors = load_file(folder / file)
+        return {n: (t.dtype, t.ndim) for n, t in tensors.items() if not n.endswith("bias")}
+
+    assert quantize(source, tmp_path, "--format", kind, "--bits", 8) == 0
+    assert layout(tmp_path) == layout(model)
+    ours, theirs = (read_json(f / "config.json")["quantization_config"] for f in (tmp_path, model))
+    assert ours.keys() <= theirs.keys() and ours.get("group_size", 64) == 64
+
+
+@pytest.mark.parametrize("kind", ["exl2", "gptq"])
+def test_zero_and_tiny_weights_with_a_short_last_group(source, tmp_path, kind):
+    def shrink(tensors):
+        tensors[f"{DOWN}.weight"] *= 0.01
+        tensors[f"{DOWN}.weight"][:, :128] = 0
+
+    folder = copy_of(source, tmp_path)
+    edit_tensors(folder, shrink)
+    assert quantize(folder, tmp_path / "q", "--format", kind, "--bits", 8, "--group-size", 128) == 0
+    found, wanted = (Checkpoint(one).weights.decode(DOWN) for one in (tmp_path / "q", folder))
+    assert relative_error(found, wanted) < 0.01
+
+
+def test_existing_files_are_never_touched(source, tmp_path, capsys):
+    (tmp_path / "mine").write_text("keep")
+    for target in (tmp_path, tmp_path / "mine", source):
+        assert quantize(source, target) == 1
+        assert "already exists" in capsys.readouterr().err
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["keep"]
+
+
+@pytest.mark.parametrize("failure", [OSError(28, "No space left on device"), KeyboardInterrupt()])
+def test_a_failure_leaves_nothing(source, tmp_path, monkeypatch, failure):
+    def fail(*_):
+        raise failure
+
+    monkeypatch.setattr(quantize_module, "write_json", fail)
+    assert quantize(source, tmp_path / "out") != 0
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_what_cannot_be_converted_is_named(source, tmp_path, capsys):
+    damaged = copy_of(source, tmp_path)
+    edit_tensors(damaged, lambda tensors: np.put(tensors[f"{DOWN}.weight"], 5, np.nan))
+    for folder, flags, named in [
+        (GPTQ, [], "already quantised"),
+        (source, ["--format", "gptq", "--bits", 6], "--bits is 6"),
+        (source, ["--group-size", 48], "--group-size is 48"),
+        (damaged, [], f"{DOWN}.weight has a value that is NaN"),
+    ]:
+        assert quantize(folder, tmp_path / "out", *flags) == 1
+        assert named in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("exl2", [False, True])
+def test_large_models_are_sharded(tmp_path, exl2):
+    tensors = {f"t{index}": np.full(100, index, np.float32) for index in range(5)}
+    write_tensors(tmp_path, tensors.items(), exl2=exl2, shard_bytes=800)
+    assert (tmp_path / f"{'output' if exl2 else 'model'}-00003-of-00003.safetensors").exists()
+    assert (tmp_path / "model.safetensors.index.json").exists() != exl2
+    stored = Tensors.in_folder(tmp_path)
+    assert all(np.array_equal(stored.read(name), values) for name, values in tensors.items())

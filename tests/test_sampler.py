@@ -1,0 +1,99 @@
+import numpy as np
+import pytest
+import torch
+from transformers.generation import logits_process as theirs
+
+from exlkit import ExlkitError, Options
+from exlkit.files import Fields
+from exlkit.generation.options import sampling_defaults
+from exlkit.generation.sampler import Sampler
+
+NONE = np.array([], np.intp)
+
+
+def draws(logits, count, prompt=(), banned=NONE, **options):
+    sampler = Sampler(Options(**{"seed": 0} | options), prompt, banned)
+    return [sampler.sample(np.array(logits, np.float32)) for _ in range(count)]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 1.0},
+        {"temperature": 0.6, "top_p": 0.9},
+        {"temperature": 2.0, "top_k": 5},
+        {"temperature": 1.3, "min_p": 0.1},
+        {"temperature": 1.5, "top_k": 20, "top_p": 0.8, "min_p": 0.05},
+        {"temperature": 1.0, "top_p": 0.0},
+    ],
+    ids=str,
+)
+def test_the_distribution_is_that_of_transformers(options):
+    logits = np.random.default_rng(0).normal(0, 3, 1300).astype(np.float32)
+    scores = torch.tensor(logits)[None] / options["temperature"]
+    warpers = {
+        "top_k": theirs.TopKLogitsWarper,
+        "top_p": theirs.TopPLogitsWarper,
+        "min_p": theirs.MinPLogitsWarper,
+    }
+    for name in filter(options.__contains__, warpers):
+        scores = warpers[name](options[name])(None, scores)
+    wanted = 4000 * scores.softmax(-1)[0].numpy()
+    counts = np.bincount(draws(logits, 4000, **options), minlength=len(logits))
+    assert not counts[wanted == 0].any()
+    assert (np.abs(counts - wanted) <= 4 * np.sqrt(wanted) + 2).all()
+
+
+def test_a_flat_tail_counts_towards_top_p():
+    """Half of the mass is in 100,000 tokens, each far too small to look at first."""
+    logits = np.full(100_001, -np.log(100_000), np.float32)
+    logits[0] = 0
+    found = np.array(draws(logits, 150, temperature=1, top_p=0.75))
+    assert 0.55 < (found == 0).mean() < 0.8 and 40_000 < found.max() < 50_100
+
+
+def test_repetition_penalty_is_that_of_transformers():
+    logits = np.random.default_rng(0).normal(-1, 1, 12).astype(np.float32)
+    history, penalty = [int(logits.argmax()), 3], theirs.RepetitionPenaltyLogitsProcessor(3.0)
+    for _ in range(10):
+        history.append(int(penalty(torch.tensor([history]), torch.tensor(logits)[None]).argmax()))
+    assert draws(logits, 10, history[:2], temperature=0, repetition_penalty=3) == history[2:]
+
+
+def test_presence_and_frequency_count_the_reply_only():
+    logits, options = [3.0, 2.1, 0.5], {"prompt": [0, 0, 0], "temperature": 0}
+    assert draws(logits, 4, presence_penalty=1, **options) == [0, 1, 0, 0]
+    assert draws(logits, 6, frequency_penalty=1, **options) == [0, 1, 0, 1, 0, 2]
+
+
+def test_bias_and_bans():
+    assert draws([1, 2, 3], 1, temperature=0, logit_bias={"0": 2.5}) == [0]
+    bias, banned = {2: -np.inf, 1: 100}, np.array([1])
+    assert set(draws([1, 2, 3, 1], 50, banned=banned, temperature=1000, logit_bias=bias)) == {0, 3}
+    with pytest.raises(ExlkitError, match="bans them all"):
+        draws([1], 1, logit_bias={0: -np.inf})
+
+
+def test_seeds():
+    def run(seed):
+        return tuple(draws(np.zeros(100), 20, temperature=1, seed=seed))
+
+    assert run(5) == run(5)
+    assert len({run(5), run(-5), run(0), run(None), run(None)}) == 5
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_logits_that_are_not_finite_are_an_error(value, temperature):
+    with pytest.raises(ExlkitError, match="logits hold"):
+        draws([1, value, 3], 1, temperature=temperature)
+
+
+def test_defaults_come_from_the_model():
+    def defaults(**values):
+        return sampling_defaults(Fields("generation_config.json", values))
+
+    assert defaults() == ({"temperature": 0.7, "top_p": 0.95}, [])
+    assert defaults(top_k=20, top_p=0.8)[0] == {"temperature": 0.7, "top_p": 0.8, "top_k": 20}
+    assert defaults(do_sample=False, temperature=0.6)[0]["temperature"] == 0
+    assert "top_p is 7" in defaults(top_p=7)[1][0]

@@ -1,0 +1,128 @@
+import random
+import shutil
+
+import pytest
+import sentencepiece
+import tokenizers
+import transformers
+from helpers import CHECKPOINTS, EXL2, GPTQ, copy_of, edit_json, read_json, write_json
+
+from exlkit import ExlkitError
+from exlkit.text.tokenizer import Tokenizer, TokenTable
+
+PARTS = ["the", " value", "é", "你好", "🦙", " ", "  ", "\n", "\t", "1", "_x", ".", "\x00", "\xad"]
+
+
+def texts(extra=(), count=200):
+    rng = random.Random(0)
+    return ["".join(rng.choices([*PARTS, *extra], k=rng.randint(1, 10))) for _ in range(count)]
+
+
+def tokenizer_of(folder):
+    return Tokenizer(TokenTable(folder))
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    """The SentencePiece model as the tokenizer.json that transformers makes of it."""
+    folder = tmp_path_factory.mktemp("converted")
+    transformers.AutoTokenizer.from_pretrained(EXL2).save_pretrained(folder)
+    (folder / "tokenizer.model").unlink(missing_ok=True)
+    return folder
+
+
+@pytest.mark.parametrize("name", [GPTQ.name, "tiny-qwen2-gptq8"])
+def test_byte_level_against_tokenizers(name):
+    theirs = tokenizers.Tokenizer.from_file(str(CHECKPOINTS / name / "tokenizer.json"))
+    ours = tokenizer_of(CHECKPOINTS / name)
+    for text in texts(["<|im_end|>", "<|im_"]):
+        ids = ours.encode(text)
+        assert ids == theirs.encode(text).ids
+        assert ours.decode(ids, decode_special_tokens=True) == text
+    rng = random.Random(0)
+    for _ in range(200):
+        ids = rng.choices(range(512), k=8)
+        assert ours.decode(ids) == theirs.decode(ids)
+
+
+def test_sentencepiece_against_sentencepiece():
+    theirs = sentencepiece.SentencePieceProcessor(model_file=str(EXL2 / "tokenizer.model"))
+    ours = tokenizer_of(EXL2)
+    for text in texts():
+        ids = ours.encode(text)
+        assert ids == [1, *theirs.encode(text)]
+        assert ours.decode(ids) == theirs.decode(ids)
+
+
+def test_both_llama_files_against_transformers(converted):
+    theirs = transformers.AutoTokenizer.from_pretrained(EXL2)
+    for ours in (tokenizer_of(EXL2), tokenizer_of(converted)):
+        for text in ["a" + text for text in texts(["</s>", "<s>"])]:
+            assert ours.encode(text) == theirs.encode(text)
+
+
+def test_a_continuation_keeps_its_leading_space(converted):
+    for ours in (tokenizer_of(EXL2), tokenizer_of(converted)):
+        prompt, whole = ours.encode("the"), ours.encode("the value")
+        assert ours.decode(whole[len(prompt) :]) == " value"
+        assert ours.decode(whole) == "the value"
+
+
+def test_one_bos(converted):
+    for ours in (tokenizer_of(EXL2), tokenizer_of(converted)):
+        assert ours.encode("") == [1]
+        assert ours.encode("<s>the").count(1) == ours.encode("the").count(1) == 1
+
+
+def test_add_bos_token_is_obeyed_and_eos_never_added(tmp_path):
+    first, second = copy_of(EXL2, tmp_path), copy_of(GPTQ, tmp_path)
+    edit_json(first / "tokenizer_config.json", add_bos_token=False, add_eos_token=True)
+    assert not {1, 2} & set(tokenizer_of(first).encode("the"))
+    edit_json(second / "tokenizer_config.json", add_bos_token=True, bos_token="<|endoftext|>")
+    assert tokenizer_of(second).encode("the") == [0, *tokenizer_of(GPTQ).encode("the")]
+
+
+def test_legacy_sentencepiece_opens_each_stretch_with_a_space(tmp_path):
+    folder = copy_of(EXL2, tmp_path)
+    edit_json(folder / "tokenizer_config.json", legacy=True)
+    word = tokenizer_of(EXL2).encode("the")[1:]
+    assert tokenizer_of(folder).encode("the</s>the") == [1, *word, 2, *word]
+
+
+@pytest.mark.parametrize("source", [GPTQ, EXL2])
+def test_added_tokens_from_every_file_keep_their_ids(source, tmp_path):
+    folder = copy_of(source, tmp_path)
+    write_json(folder / "added_tokens.json", {"<old>": 600, "<named>": 640})
+    listed = {"620": {"content": "<new>", "special": True, "lstrip": True, "rstrip": True}}
+    edit_json(folder / "tokenizer_config.json", added_tokens_decoder=listed, add_bos_token=False)
+    edit_json(folder / "special_tokens_map.json", additional_special_tokens=["<named>"])
+    ours = tokenizer_of(folder)
+    assert ours.encode("<old>  <new> <named>") == [600, 620, 640]
+    assert ours.decode([600, 620, 640]) == "<old>"
+
+
+def test_truncation_and_padding_saved_in_the_file_are_off(tmp_path):
+    saved = tokenizers.Tokenizer.from_file(str(GPTQ / "tokenizer.json"))
+    saved.enable_truncation(4)
+    saved.enable_padding(length=64)
+    saved.save(str(tmp_path / "tokenizer.json"))
+    assert tokenizer_of(tmp_path).encode("the " * 9) == tokenizer_of(GPTQ).encode("the " * 9)
+
+
+def test_normalised_control_tokens_match_without_a_space(converted, tmp_path):
+    folder = shutil.copytree(converted, tmp_path / "early")
+    spec = read_json(folder / "tokenizer.json")
+    replace = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+    steps = [{"type": "Prepend", "prepend": "▁"}, replace]
+    edit_json(
+        folder / "tokenizer.json",
+        normalizer={"type": "Sequence", "normalizers": steps},
+        pre_tokenizer=None,
+        added_tokens=[token | {"normalized": True} for token in spec["added_tokens"]],
+    )
+    assert tokenizer_of(folder).encode("the</s>")[-1] == 2
+
+
+def test_bad_text_is_refused():
+    with pytest.raises(ExlkitError, match="not valid Unicode"):
+        tokenizer_of(GPTQ).encode("caf\udce9")
