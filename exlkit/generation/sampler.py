@@ -15,8 +15,8 @@ Ids = NDArray[np.intp]
 
 # Below this, dividing by the temperature could overflow, and the outcome is greedy anyway.
 _GREEDY_BELOW = 1e-5
-# exp() of less gives subnormal floats, which are slow and add nothing to a total of at least 1.
-_LEAST_EXPONENT = -80.0
+# Top-p may leave uncounted a far tail that weighs at most this share of what it cuts off anyway.
+_NEGLIGIBLE = 0.002
 
 
 class Sampler:
@@ -51,8 +51,7 @@ class Sampler:
             )
         temperature = self._options.temperature or 0.0
         if temperature >= _GREEDY_BELOW:
-            logits -= best
-            token = self._draw(*self._candidates(logits, temperature))
+            token = self._draw(*self._candidates(logits, best, temperature))
         if self._repetition != 1:
             self._seen.add(token)
         if self._options.presence_penalty or self._options.frequency_penalty:
@@ -71,17 +70,26 @@ class Sampler:
         if len(self._banned):
             logits[self._banned] = -np.inf
 
-    def _candidates(self, logits: Floats, temperature: float) -> tuple[Ids | None, Floats]:
-        """The ids that are left (None is all) and their weights. The best logit is 0."""
+    def _candidates(
+        self, logits: Floats, best: float, temperature: float
+    ) -> tuple[Ids | None, Floats]:
+        """The ids that are left (None is all), and their weights, of which the largest is 1."""
         options, ids = self._options, None
+        top_p = 1.0 if options.top_p is None else options.top_p
         if options.top_k and options.top_k < len(logits):
-            ids = _largest(logits, options.top_k)
-            logits = logits[ids]
-        weights = np.maximum(logits, _LEAST_EXPONENT * temperature, out=logits)
-        weights *= 1 / temperature
-        np.exp(weights, out=weights)
-        if options.top_p is not None and options.top_p < 1:
-            ids, weights = _keep(ids, weights, _nucleus(weights, options.top_p))
+            ids = _largest(logits, best, options.top_k)
+        elif top_p < 1:
+            least_weight = _NEGLIGIBLE * (1 - top_p) / len(logits)
+            likely = logits >= best + temperature * math.log(least_weight)
+            if np.count_nonzero(likely) < len(logits) // 8:  # or picking them out costs more
+                ids = np.flatnonzero(likely)
+        weights = logits if ids is None else logits[ids]
+        with np.errstate(over="ignore", under="ignore"):
+            weights -= best
+            weights *= 1 / temperature
+            np.exp(weights, out=weights)
+        if top_p < 1:
+            ids, weights = _keep(ids, weights, _nucleus(weights, top_p))
         if options.min_p:
             ids, weights = _keep(ids, weights, np.flatnonzero(weights >= options.min_p))
         return ids, weights
@@ -114,10 +122,10 @@ def _keep(ids: Ids | None, weights: Floats, kept: Ids) -> tuple[Ids, Floats]:
     return kept if ids is None else ids[kept], weights[kept]
 
 
-def _largest(logits: Floats, count: int) -> Ids:
+def _largest(logits: Floats, best: float, count: int) -> Ids:
     """The `count` largest. Of equal ones the lower ids stay, as with argmax."""
-    for floor in (-8.0, -16.0, -np.inf):
-        ids = np.flatnonzero(logits >= floor)
+    for below in (8.0, 16.0, np.inf):
+        ids = np.flatnonzero(logits >= best - below)
         if len(ids) >= count:
             break
     values = logits[ids]
@@ -128,8 +136,8 @@ def _largest(logits: Floats, count: int) -> Ids:
 
 def _nucleus(weights: Floats, share: float) -> Ids:
     """The fewest largest weights that reach `share` of the total. The largest is 1."""
-    needed = share * float(weights.sum())
-    for floor in (1e-3, 1e-5, 1e-7, 0.0):
+    needed = share * float(np.einsum("i->", weights))  # several times quicker than sum()
+    for floor in (1e-4, 1e-6, 0.0):
         ids = np.flatnonzero(weights >= floor)
         values = weights[ids]
         if values.sum() >= needed:
