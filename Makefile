@@ -5,13 +5,26 @@ PROMPT ?= Explain in a few sentences why the sky is blue.
 NATIVE := exlkit/backends/cpu/native
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard $(NATIVE)/*.* $(NATIVE)/kernels/*)
 
-.PHONY: run test lint bench clean
+CXXFLAGS := -std=c++17 -ffp-contract=off -Wall -Wextra -Werror
+SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
+SANITIZED := build/sanitize/exlkit/backends/cpu/_native.so
+# The GPU check installs nothing. It takes the project's environment if there is one.
+GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
-run: $(VENV)/.installed
+.PHONY: run test test-cpu test-standin lint bench sanitize neon-check gpu-check gpu-check-tests gpu-check-speed clean
+
+run: $(VENV)/.installed $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),$(VENV)/.cuda)
 	@$(BIN)/exlkit generate $(ARGS) "$(PROMPT)"
 
-test: lint
+test: lint test-cpu test-standin
+
+test-cpu: $(VENV)/.dev $(VENV)/.installed
 	$(BIN)/pytest
+
+# The GPU backend with its kernels stood in. Each run patches its own process.
+test-standin: $(VENV)/.dev $(VENV)/.installed
+	$(BIN)/pytest tests/gpu --devices pretend
+	$(BIN)/pytest tests/gpu --devices pretend-flash -k "not rope and not on_one_gpu"
 
 lint: $(VENV)/.dev $(VENV)/.installed
 	$(BIN)/ruff check .
@@ -20,6 +33,40 @@ lint: $(VENV)/.dev $(VENV)/.installed
 
 bench: $(VENV)/.installed
 	@$(BIN)/exlkit bench $(ARGS)
+
+# The kernel tests, on a copy of the package whose extension is built with ASan and UBSan.
+sanitize: $(VENV)/.dev
+	mkdir -p build/sanitize && cp -R exlkit build/sanitize/
+	rm -f build/sanitize/exlkit/backends/cpu/_native.*.so
+	$(MAKE) -j2 $(SANITIZED)
+	cd build/sanitize && ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		$(abspath $(BIN))/python -m pytest -q --capture=sys -o pythonpath="$(CURDIR)/tests" $(CURDIR)/tests/test_kernels.py
+
+$(SANITIZED): $(patsubst $(NATIVE)/%.cpp,build/sanitize/%.o,$(wildcard $(NATIVE)/*.cpp))
+	$(CXX) $(SANITIZERS) -shared -pthread $^ -o $@
+
+build/sanitize/%.o: $(NATIVE)/%.cpp $(BUILD_INPUTS)
+	$(CXX) $(CXXFLAGS) $(SANITIZERS) -O1 -g -fPIC -fvisibility=hidden $$($(BIN)/python -m pybind11 --includes) -c $< -o $@
+
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user. The second processor has no dot products.
+neon-check:
+	mkdir -p build
+	aarch64-linux-gnu-g++ $(CXXFLAGS) -O3 -static -pthread -I$(NATIVE) tests/native/check_kernels.cpp \
+		$(filter-out %/bindings.cpp,$(wildcard $(NATIVE)/*.cpp)) -o build/check_kernels
+	qemu-aarch64 -cpu neoverse-n1 build/check_kernels neon
+	qemu-aarch64 -cpu cortex-a53 build/check_kernels portable
+
+gpu-check:
+	@$(MAKE) --no-print-directory gpu-check-tests
+	@$(MAKE) --no-print-directory gpu-check-speed
+
+gpu-check-tests:
+	$(GPU_PYTHON) -m kernels_bench.gpu_check --build-only
+	$(GPU_PYTHON) -m pytest tests/gpu --devices real
+
+gpu-check-speed:
+	$(GPU_PYTHON) -m kernels_bench.gpu_check $(ARGS)
 
 clean:
 	rm -rf $(VENV) build *.egg-info exlkit/backends/cpu/_native.*.so
@@ -35,7 +82,8 @@ $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/python
 	@$(BIN)/python -c 'import exlkit.backends.cpu._native' 2>/dev/null && touch $@ || \
 		echo "The CPU kernels did not build. To see why: $(BIN)/pip install -v -e ."
 
-$(VENV)/.dev: pyproject.toml | $(VENV)/.installed
-	@$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["dev"], sep="\n")' > $@.txt
+# One extra's packages, without building the kernels again.
+$(VENV)/.dev $(VENV)/.cuda: $(VENV)/.%: pyproject.toml | $(VENV)/.installed
+	@$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$*"], sep="\n")' > $@.txt
 	$(BIN)/python -m pip install --quiet --requirement $@.txt
 	@touch $@

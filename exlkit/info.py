@@ -1,10 +1,12 @@
 """What a model is and how it will run, from its headers and configs alone."""
 
+import dataclasses
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from exlkit.backends.exllama.plan import GIB, NOT_PARALLEL, GpuShare, Planner
 from exlkit.checkpoint.eos import eos_warnings
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.checkpoint.hub import find_folder
@@ -41,11 +43,25 @@ class ModelInfo:
     sampling_defaults: dict[str, float]
     warnings: list[str]
     sources: dict[str, str]
+    gpu_plan: list[GpuShare] | None = None  # where a split was given, or made by `load`
 
 
 def inspect(model: ModelName = None, **settings: Any) -> ModelInfo:
     """Describes a model as `load` would run it, and raises only if it cannot load."""
-    return open_model(model, from_keywords(Settings, settings))[2]
+    chosen = from_keywords(Settings, settings)
+    checkpoint, _, info = open_model(model, chosen)
+    if chosen.gpu_budgets is None:
+        return info
+    planner = Planner(checkpoint, chosen.cache_bits)
+    budgets = [int(gib * GIB) for gib in chosen.gpu_budgets]
+    obstacle = planner.parallel_obstacle(budgets) if chosen.tensor_parallel else None
+    arrange = planner.in_parallel if chosen.tensor_parallel and not obstacle else planner.by_layer
+    notices = [planner.formats.notice, obstacle and NOT_PARALLEL % obstacle]
+    return dataclasses.replace(
+        info,
+        gpu_plan=arrange(budgets, info.context, info.cache_tokens),
+        warnings=[*info.warnings, *filter(None, notices)],
+    )
 
 
 def shows_progress(settings: Settings) -> bool:
@@ -59,6 +75,8 @@ def find_model(model: ModelName, progress: bool) -> Path:
 def open_model(model: ModelName, settings: Settings) -> tuple[Checkpoint, Chat, ModelInfo]:
     folder = find_model(model, shows_progress(settings))
     checkpoint = Checkpoint(folder)
+    if settings.backend == "cpu":
+        checkpoint.architecture.require_verified("The CPU backend")
     chat = Chat(folder, checkpoint.tokens, settings.chat_template)
     return checkpoint, chat, _describe(checkpoint, chat, settings)
 
@@ -78,6 +96,10 @@ def _describe(checkpoint: Checkpoint, chat: Chat, settings: Settings) -> ModelIn
 
     warnings = weights.warnings() + sampling_warnings
     warnings += eos_warnings(checkpoint.eos_by_file, checkpoint.tokens, shape.vocab_size)
+    if not shape.is_verified:
+        warnings.append(
+            f"exlkit has not verified {shape.name}. It runs on GPUs only, as exllamav2 defines it."
+        )
     if chat.problem:
         warnings.append(chat.problem)
     if context > rope.scaled_length:

@@ -2,25 +2,26 @@
 
 import logging
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
+from queue import SimpleQueue
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from exlkit.backends.cpu.backend import CpuBackend
+from exlkit.backend_choice import start_backend
 from exlkit.backends.protocol import Backend
 from exlkit.errors import ExlkitError, shown
 from exlkit.generation.engine import Engine
-from exlkit.generation.jobs import Generation, Scoring
+from exlkit.generation.jobs import PAUSED, Event, Generation, Scoring
 from exlkit.generation.options import Options
 from exlkit.generation.reply import Reply
-from exlkit.generation.results import Result
+from exlkit.generation.results import Chunk, Result
 from exlkit.generation.sampler import Sampler
 from exlkit.generation.stream import Channel, Stream
 from exlkit.generation.worker import Worker
-from exlkit.info import ModelInfo, ModelName, open_model, shows_progress
+from exlkit.info import ModelInfo, ModelName, open_model
 from exlkit.keywords import from_keywords, is_whole
 from exlkit.settings import Settings
 from exlkit.text.chat import Chat
@@ -42,14 +43,7 @@ def load(model: ModelName = None, **settings: Any) -> "Model":
     for warning in info.warnings:
         _log.warning("%s", warning)
     checkpoint.tokens.encode("")  # a damaged tokenizer should fail here, not on the first prompt
-    backend = CpuBackend(
-        checkpoint,
-        info.rope.frequencies(info.context),
-        cache_tokens=info.cache_tokens,
-        threads=chosen.threads,
-        quantize_head=chosen.quantize_head,
-        progress=shows_progress(chosen),
-    )
+    backend, info = start_backend(checkpoint, info, chosen)
     _log.info(
         "%s, %s at %.2f bits a weight, on %s",
         *(info.architecture, info.format, info.bits_per_weight, backend.description),
@@ -61,6 +55,41 @@ def load(model: ModelName = None, **settings: Any) -> "Model":
 def backend_of(model: "Model") -> Backend:
     """For the benchmarks, which report more than the public API promises."""
     return model._worker.engine.backend
+
+
+def table_of(model: "Model") -> TokenTable:
+    return model._table
+
+
+def paced_chunks(model: "Model", prompt: Prompt, options: Mapping[str, Any]) -> Iterator[Chunk]:
+    """For readers that may stop without saying so: the engine stays at most a few tokens ahead.
+
+    Returns when the first chunk is ready. Dropping the iterator cancels the request.
+    """
+    events: SimpleQueue[Event] = SimpleQueue()
+    job = model._job(prompt, model._options(options), events.put)
+    job.pause_every = 32
+
+    def chunks() -> Iterator[Chunk]:
+        try:
+            model._worker.submit([job])
+            event = events.get()
+            if not isinstance(event, Exception):
+                yield PAUSED  # taken below, so that the generator has started
+            while isinstance(event, Chunk):
+                if event is PAUSED:
+                    model._worker.submit([job])
+                else:
+                    yield event
+                event = events.get()
+            if isinstance(event, Exception):
+                raise event
+        finally:
+            job.cancelled = True
+
+    started = chunks()
+    next(started)
+    return started
 
 
 class Model:
@@ -135,6 +164,11 @@ class Model:
         return options
 
     def _prepare(self, prompt: Prompt, options: Options) -> tuple[Generation, Stream]:
+        channel = Channel()
+        job = self._job(prompt, options, channel.put)
+        return job, Stream(job, channel, self)
+
+    def _job(self, prompt: Prompt, options: Options, emit: Callable[[Event], None]) -> Generation:
         eos_ids = self.info.eos_token_ids
         given: Any = prompt
         if isinstance(prompt, str):
@@ -148,16 +182,14 @@ class Model:
             )
         tokens = self._checked_ids(given, "The prompt")
         self._check_length(tokens, room=1)
-        channel = Channel()
-        job = Generation(
+        return Generation(
             tokens,
             Sampler(options, tokens, self._undefined_ids),
             Reply(self._table, eos_ids, options),
             max_tokens=options.max_tokens,
             context=self.info.context,
-            emit=channel.put,
+            emit=emit,
         )
-        return job, Stream(job, channel, self)
 
     def _checked_ids(self, ids: Any, name: str) -> list[int]:
         ids = ids.tolist() if hasattr(ids, "tolist") else ids

@@ -1,6 +1,7 @@
 """The keywords of `load`."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,16 @@ def _accept_template(value: Any) -> str | Path:
     return value if isinstance(value, str) else Path(value)
 
 
+def _accept_split(value: Any) -> str | tuple[float, ...]:
+    if isinstance(value, str):
+        return value if value == "auto" else _accept_split([float(x) for x in value.split(",")])
+    gibs = tuple(map(_GIB.accept, value if isinstance(value, list | tuple) else [value]))
+    require(any(gibs))
+    return gibs
+
+
+_GIB = number("GiB", lambda value: 0 <= value < 1e6)
+_SPLIT = Kind("auto, or the GiB to use on each GPU, such as 20,24", _accept_split, str, "GIB,...")
 _TOKENS = whole(2, 1 << 24)
 _FACTOR = number("a number from 0.01 to 10000", lambda value: 0.01 <= value <= 10000)
 _TEMPLATE = Kind("Jinja text, or the path of a file of it", _accept_template, str, "FILE")
@@ -23,11 +34,20 @@ _TEMPLATE = Kind("Jinja text, or the path of a file of it", _accept_template, st
 class Settings:
     """One left as None keeps the checkpoint's value, or takes the default."""
 
-    backend: str = keyword(one_of("auto", "cpu"), "what runs the model (auto)", default="auto")
+    backend: str = keyword(
+        one_of("auto", "cpu", "exllamav2"), "what runs the model (auto)", default="auto"
+    )
     context: int | None = keyword(
         _TOKENS, "most tokens in a prompt and its reply (the model's, up to 8192)", short="-l"
     )
     cache_tokens: int | None = keyword(_TOKENS, "size of the cache that requests share (context)")
+    cache_bits: int = keyword(one_of(16, 8, 6, 4), "on GPUs, bits in the cache (16)", default=16)
+    gpu_split: str | Sequence[float] = keyword(
+        _SPLIT, "GiB to use on each GPU, cache included (auto)", default="auto", short="-gs"
+    )
+    tensor_parallel: bool = keyword(
+        SWITCH, "divide each layer among the GPUs, where that is right", default=False, short="-tp"
+    )
     rope_scale: float | None = keyword(_FACTOR, "replace RoPE scaling with linear", short="-rs")
     rope_yarn: float | None = keyword(_FACTOR, "replace RoPE scaling with YaRN", short="-ry")
     rope_alpha: float | None = keyword(_FACTOR, "NTK alpha, on top of any scaling", short="-ra")
@@ -39,8 +59,24 @@ class Settings:
     reuse_prefix: bool = keyword(SWITCH, "reuse the cache between requests (on)", default=True)
     progress: bool | None = keyword(SWITCH, "show progress bars (on a terminal)")
 
+    @property
+    def gpu_budgets(self) -> Sequence[float] | None:
+        return None if isinstance(self.gpu_split, str) else self.gpu_split
+
+    @property
+    def gpu_only(self) -> str | None:
+        """The first keyword given that means nothing on a CPU."""
+        given = {
+            "gpu_split": self.gpu_budgets,
+            "tensor_parallel": self.tensor_parallel,
+            "cache_bits": self.cache_bits != 16,
+        }
+        return next((name for name, value in given.items() if value), None)
+
     def __post_init__(self) -> None:
         check_keywords(self)
+        if self.backend == "cpu" and self.gpu_only:
+            raise ExlkitError(f"{self.gpu_only} is for GPUs, and the backend is cpu. Leave it out.")
         if self.rope_scale is not None and self.rope_yarn is not None:
             raise ExlkitError(
                 "rope_scale and rope_yarn each replace the model's scaling. Give only one of them."

@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -29,5 +30,8 @@ def describe_hardware() -> dict[str, Any]:
 
 
 def describe_versions(*packages: str) -> dict[str, str]:
-    versions = {name: metadata.version(name) for name in ("exlkit", "numpy", *packages)}
-    return versions | {"python": platform.python_version()}
+    versions = {"python": platform.python_version()}
+    for name in packages:
+        with suppress(metadata.PackageNotFoundError):  # a checkout can run without being installed
+            versions[name] = metadata.version(name)
+    return versions

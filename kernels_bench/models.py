@@ -18,20 +18,22 @@ from exlkit.info import find_model
 from exlkit.model import backend_of
 from exlkit.progress import tracked
 from kernels_bench.footprint import measure_footprint
-from kernels_bench.machine import measure_bandwidth
+from kernels_bench.machine import describe_versions, measure_bandwidth
 from kernels_bench.peers import Peer, open_peers
 from kernels_bench.results import new_results, spread
 from kernels_bench.shapes import SHAPES
 from kernels_bench.suite import Case, Suite
 from kernels_bench.synthetic import write_random_model
-from kernels_bench.timed import SAMPLING, Sample, Timer
+from kernels_bench.timed import GRAPH_WARM_UP, SAMPLING, Sample, Timer
 
 _WARM_UP = (Case(64, 0), Case(0, 16))
 # A sequence's last page is partly empty, and no backend's pages are larger than this.
 _PAGE_SLACK = 256
 
 
-def run_model_suite(suite: Suite, settings: Mapping[str, Any], progress: bool) -> dict[str, Any]:
+def run_model_suite(
+    suite: Suite, settings: Mapping[str, Any], progress: bool, footprint: bool = True
+) -> dict[str, Any]:
     """`settings` are keywords of `load`."""
     cases, thread_counts = suite.cases(), suite.threads or [default_threads()]
     settings = _fit(settings, cases)
@@ -51,8 +53,9 @@ def run_model_suite(suite: Suite, settings: Mapping[str, Any], progress: bool) -
             "file_bytes": sum(
                 e.nbytes for e in Checkpoint(folder).weights.tensors.entries.values()
             ),
-            **measure_footprint(folder, settings | {"threads": thread_counts[0]}),
         }
+        if footprint:
+            results["model"] |= measure_footprint(folder, settings | {"threads": thread_counts[0]})
         peers = [
             stack.enter_context(closing(peer))
             for peer in open_peers(suite, Checkpoint(folder), Path(scratch), info.context)
@@ -60,6 +63,8 @@ def run_model_suite(suite: Suite, settings: Mapping[str, Any], progress: bool) -
         for threads in thread_counts:
             with exlkit.load(folder, **settings, threads=threads, progress=progress) as model:
                 results["backend"] = model.backend
+                if model.info.gpu_plan:
+                    results["versions"] |= describe_versions("torch", "exllamav2", "flash_attn")
                 results["rows"] += _measure(
                     model, peers, cases, threads, suite.repetitions, progress
                 )
@@ -90,9 +95,11 @@ def _measure(
 ) -> list[dict[str, Any]]:
     """Each round runs every case once on each side, so that a slow minute falls on all alike."""
     timer, on_cpu = Timer(model), model.backend.startswith("cpu")
-    for case in _WARM_UP:
-        if case.context <= model.info.context:
-            timer.run(case)
+    # A GPU is warm for a shape of batch only when its CUDA graph has been captured.
+    for case in _WARM_UP if on_cpu else cases:
+        for _ in range(-(-GRAPH_WARM_UP // case.generate) if case.generate and not on_cpu else 1):
+            if case.context <= model.info.context:
+                timer.run(case)
     samples: dict[Case, list[Sample]] = defaultdict(list)
     bandwidths: dict[Case, list[float]] = defaultdict(list)
     theirs: dict[tuple[Case, str], list[float]] = defaultdict(list)

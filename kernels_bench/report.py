@@ -45,10 +45,13 @@ def _summary(results: Mapping[str, Any]) -> list[str]:
     if model := results.get("model"):
         sizes = {"file": "file_bytes", "weights": "weight_bytes", "cache": "cache_bytes"}
         sizes["peak memory"] = "peak_memory_bytes"
-        listed = [f"{name} {model[key] / 1e6:.0f} MB" for name, key in sizes.items() if model[key]]
+        listed = [
+            f"{name} {model[key] / 1e6:.0f} MB" for name, key in sizes.items() if model.get(key)
+        ]
+        loading = [f"load {model['load_seconds']:.2f} s"] if "load_seconds" in model else []
         lines += [
             f"{model['name']}: {model['format']}, {model['bits_per_weight']:.2f} bits a weight",
-            f"load {model['load_seconds']:.2f} s, {', '.join(listed)}",
+            ", ".join(loading + listed),
         ]
     if rates := [row["bandwidth_gb_s"] for row in results["rows"] if "bandwidth_gb_s" in row]:
         span = dict.fromkeys(f"{rate:.1f}" for rate in (min(rates), max(rates)))

@@ -22,7 +22,7 @@ def new_results(settings: Mapping[str, Any]) -> dict[str, Any]:
         "version": VERSION,
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "hardware": describe_hardware(),
-        "versions": describe_versions(),
+        "versions": describe_versions("exlkit", "numpy"),
         "settings": dict(settings),
         "rows": [],
     }

@@ -65,6 +65,7 @@ class Suite:
     kernels: bool = keyword(SWITCH, "time the CPU kernels alone, not a model", default=False)
     llama_bench: str | None = keyword(_PATH, "also time this llama-bench, in turn")
     transformers: bool = keyword(SWITCH, "also time transformers, in turn", default=False)
+    exllamav2: bool = keyword(SWITCH, "also time exllamav2's own generator, in turn", default=False)
 
     def __post_init__(self) -> None:
         check_keywords(self)

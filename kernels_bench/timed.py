@@ -19,6 +19,8 @@ SAMPLING: dict[str, Any] = {
     "seed": 0,
     "ignore_eos": True,
 }
+# exllamav2 captures a CUDA graph on the 205th pass of each shape.
+GRAPH_WARM_UP = 256
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,15 +9,29 @@ import exlkit
 os.environ["HF_HUB_OFFLINE"] = "1"
 
 
+def pytest_configure(config):
+    if config.getoption("--devices") != "real":  # or the CPU's tests would pick up a GPU
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--devices",
+        choices=["pretend", "pretend-flash", "real"],
+        default="pretend",
+        help="for tests/gpu: two pretend GPUs, the same with a stand-in flash-attn, or real ones",
+    )
+
+
 @pytest.fixture(scope="session")
 def model():
     """A byte-level tokenizer and a ChatML template."""
-    with exlkit.load(CHECKPOINTS / "tiny-llama-gptq4-actorder") as loaded:
+    with exlkit.load(CHECKPOINTS / "tiny-llama-gptq4-actorder", backend="cpu") as loaded:
         yield loaded
 
 
 @pytest.fixture(scope="session")
 def exl2_model():
     """A SentencePiece tokenizer and no template."""
-    with exlkit.load(CHECKPOINTS / "tiny-llama-exl2") as loaded:
+    with exlkit.load(CHECKPOINTS / "tiny-llama-exl2", backend="cpu") as loaded:
         yield loaded

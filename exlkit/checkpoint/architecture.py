@@ -1,5 +1,6 @@
 """The shape of a decoder, from config.json."""
 
+import re
 from dataclasses import dataclass
 
 from exlkit.checkpoint.rope import read_head_dim
@@ -18,6 +19,33 @@ FAMILIES = {
     "Qwen2ForCausalLM": "qwen2",
     "Qwen3ForCausalLM": "qwen3",
 }
+# What else exllamav2 knows by name, among text models with Llama's config keys and tensor prefixes.
+GPU_ONLY_FAMILIES = {
+    "CohereForCausalLM": "cohere",
+    "Cohere2ForCausalLM": "cohere2",
+    "GemmaForCausalLM": "gemma",
+    "Gemma2ForCausalLM": "gemma2",
+    "GemmoeForCausalLM": "gemmoe",
+    "Glm4ForCausalLM": "glm4",
+    "GraniteForCausalLM": "granite",
+    "IndexForCausalLM": "index",
+    "MiniCPMForCausalLM": "minicpm",
+    "MixtralForCausalLM": "mixtral",
+    "OrionForCausalLM": "orion",
+    "Phi3ForCausalLM": "phi3",
+    "Qwen3MoeForCausalLM": "qwen3_moe",
+    "Starcoder2ForCausalLM": "starcoder2",
+    "YiForCausalLM": "yi",
+}
+
+_VERIFIED = "Llama, Mistral, Qwen2 and Qwen3"
+_TIED_BY_DEFAULT = ("cohere", "cohere2", "gemma", "gemma2", "gemmoe", "minicpm", "starcoder2")
+_ALWAYS_SLIDING = ("mistral", "mixtral", "phi3", "starcoder2")
+
+
+def layer_of(name: str) -> int | None:
+    found = re.match(r"model\.layers\.(\d{1,9})\.", name)
+    return int(found[1]) if found else None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -40,7 +68,19 @@ class Architecture:
 
     @property
     def has_head_norms(self) -> bool:
-        return self.family == "qwen3"
+        return self.family in ("qwen3", "qwen3_moe")
+
+    @property
+    def is_verified(self) -> bool:
+        """Only then do `linears` and `all_norms` describe it."""
+        return self.name in FAMILIES
+
+    def require_verified(self, subject: str) -> None:
+        if not self.is_verified:
+            raise ExlkitError(
+                f"{subject} does not run {self.name}. It runs {_VERIFIED}; "
+                "this model needs the exllamav2 backend and a GPU."
+            )
 
     def linears(self, layer: int) -> dict[str, tuple[int, int]]:
         """Each linear's module name, and its outputs and inputs."""
@@ -75,7 +115,7 @@ class Architecture:
 
 def read_architecture(config: Fields) -> Architecture:
     name, family = _identify(config)
-    if config.text("hidden_act", "silu") not in ("silu", "swish"):
+    if name in FAMILIES and config.text("hidden_act", "silu") not in ("silu", "swish"):
         raise config.wrong("hidden_act", "silu, the only activation that exlkit runs")
     heads = config.count("num_attention_heads")
     kv_heads = config.count("num_key_value_heads", heads)
@@ -93,7 +133,7 @@ def read_architecture(config: Fields) -> Architecture:
         kv_heads=kv_heads,
         head_dim=read_head_dim(config),
         norm_epsilon=config.positive("rms_norm_eps", 1e-6),
-        tied_head=config.flag("tie_word_embeddings", False),
+        tied_head=config.flag("tie_word_embeddings", family in _TIED_BY_DEFAULT),
         windows=_windows(config, family, layers),
     )
 
@@ -102,24 +142,30 @@ def _identify(config: Fields) -> tuple[str, str]:
     names = [str(name) for name in config.items("architectures")]
     model_type = config.text("model_type", "")
     if not names:
-        names = [name for name, family in FAMILIES.items() if family == model_type]
+        known = FAMILIES | GPU_ONLY_FAMILIES
+        names = [name for name, family in known.items() if family == model_type]
+    if names and names[0] in GPU_ONLY_FAMILIES:
+        return names[0], GPU_ONLY_FAMILIES[names[0]]
     if not names or names[0] not in FAMILIES or model_type not in ("", *FAMILIES.values()):
         found = " ".join([*names[:1], f"(model_type {shown(model_type)})"])
         raise ExlkitError(
             f"{config.source} describes {found}, which exlkit does not run. "
-            "It runs Llama, Mistral, Qwen2 and Qwen3."
+            f"It runs {_VERIFIED}, and on GPUs also "
+            f"{', '.join(name.removesuffix('ForCausalLM') for name in GPU_ONLY_FAMILIES)}."
         )
     return names[0], model_type or FAMILIES[names[0]]
 
 
 def _windows(config: Fields, family: str, layers: int) -> tuple[int | None, ...]:
-    """As in transformers, an absent window is 4096 and a null one is none."""
-    slides = family == "mistral" or (family != "llama" and config.flag("use_sliding_window", False))
-    if not slides or config.values.get("sliding_window", 4096) is None:
+    """As in transformers, a null window is none, and for Mistral and Qwen an absent one is 4096."""
+    is_qwen = family.startswith("qwen")
+    slides = config.flag("use_sliding_window", False) if is_qwen else family in _ALWAYS_SLIDING
+    default = 4096 if is_qwen or family == "mistral" else None
+    if not slides or config.values.get("sliding_window", default) is None:
         return (None,) * layers
     window = config.count("sliding_window", 4096)
     if not config.has("layer_types"):
-        first = 0 if family == "mistral" else config.count("max_window_layers", 28, least=0)
+        first = config.count("max_window_layers", 28, least=0) if is_qwen else 0
         return tuple(window if layer >= first else None for layer in range(layers))
     kinds = config.items("layer_types")
     known = ("sliding_attention", "full_attention")

@@ -70,6 +70,7 @@ def make_recipe(
     head_bits: int | None = None,
 ) -> Recipe:
     """Checks the choices and fills in the rest."""
+    architecture.require_verified("exlkit quantize")
     is_exl2 = format_name == "exl2"
     widths = exl2.WIDTHS if is_exl2 else gptq.WIDTHS
     for name, value, allowed in (

@@ -1,6 +1,6 @@
 """One description of a quantised linear, which GPTQ, AWQ and EXL2 are all read into."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,12 @@ class QuantizedWeight:
     def codes(self) -> NDArray[np.uint8]:
         """[positions, columns]"""
         return read_fields(self.words, self.offsets, np.repeat(self.group_bits, self.group_sizes))
+
+    def select(self, outputs: slice) -> "QuantizedWeight":
+        words = np.ascontiguousarray(self.words[:, outputs])
+        zeros = None if self.zeros is None else np.ascontiguousarray(self.zeros[:, outputs])
+        scales = np.ascontiguousarray(self.scales[:, outputs])
+        return replace(self, outputs=words.shape[1], words=words, scales=scales, zeros=zeros)
 
     def decode(self) -> NDArray[np.float32]:
         """The usual [outputs, inputs] matrix."""

@@ -69,8 +69,7 @@ class Tensors:
     def __contains__(self, name: str) -> bool:
         return name in self.entries
 
-    def check(self, name: str, dtypes: Sequence[str], *shape: int | None) -> tuple[int, ...]:
-        """Returns the tensor's shape. None stands for any size above 0."""
+    def check_present(self, name: str, dtypes: Sequence[str]) -> Entry:
         if name not in self.entries:
             raise ExlkitError(
                 f"The weights in {self.folder} lack {name}. "
@@ -79,6 +78,11 @@ class Tensors:
         entry = self.entries[name]
         if entry.dtype not in dtypes:
             raise self.damaged(name, f"has type {entry.dtype}, and should be {' or '.join(dtypes)}")
+        return entry
+
+    def check(self, name: str, dtypes: Sequence[str], *shape: int | None) -> tuple[int, ...]:
+        """Returns the tensor's shape. None stands for any size above 0."""
+        entry = self.check_present(name, dtypes)
         if len(entry.shape) != len(shape) or not all(
             found > 0 and wanted in (None, found)
             for found, wanted in zip(entry.shape, shape, strict=True)

@@ -10,7 +10,7 @@ from exlkit.info import ModelInfo, inspect
 from exlkit.settings import Settings
 
 EXAMPLES = """\
-  exlkit inspect models/llama-exl2
+  exlkit inspect models/llama-exl2 -gs 20,24
   exlkit inspect OWNER/NAME@4.0bpw -l 16384 --json"""
 
 
@@ -49,4 +49,5 @@ def _describe(info: ModelInfo) -> str:
         f"{label:<14} {value}" + (f"  ({info.sources[key]})" if key in info.sources else "")
         for key, (label, value) in rows.items()
     ]
+    lines += map(str, info.gpu_plan or ())
     return "\n".join(lines + [f"Warning: {warning}" for warning in info.warnings])

@@ -16,6 +16,9 @@ from exlkit.generation.timing import Timing
 
 Event = Chunk | Result | Exception
 
+# The chunk with which a paced job steps out of the engine, until it is submitted again.
+PAUSED = Chunk(text="", token_ids=[])
+
 
 class Job(ABC):
     """A sequence in the engine. computed <= first_wanted < len(tokens) between steps.
@@ -40,7 +43,7 @@ class Job(ABC):
 
     @abstractmethod
     def end(self, error: Exception | None) -> None:
-        """Called once, after the pages are released: complete, cancelled or failed."""
+        """Called as it leaves the engine, after its pages are released."""
 
 
 class Generation(Job):
@@ -63,6 +66,8 @@ class Generation(Job):
         self._timing = Timing(len(prompt), time.perf_counter())
         self._texts: list[str] = []
         self._reason: FinishReason | None = None
+        self.pause_every: int | None = None
+        self._is_pausing = False
 
     @property
     def first_wanted(self) -> int:
@@ -80,11 +85,17 @@ class Generation(Job):
             held, self._reason = self._reply.finish(limit)
             text += held
         self._release(text, [token])
-        return self._reason is not None
+        if self._reason is None and self.pause_every:
+            self._is_pausing = len(self._texts) % self.pause_every == 0
+        return self._reason is not None or self._is_pausing
 
     def end(self, error: Exception | None) -> None:
         if error is not None:
             self._emit(error)
+            return
+        if self._is_pausing:
+            self._is_pausing = False
+            self._emit(PAUSED)
             return
         if self._reason is None:
             held, self._reason = self._reply.finish("cancelled")

@@ -85,6 +85,9 @@ class Options:
     frequency_penalty: float | None = keyword(
         _PENALTY, "taken for each use of a token in the reply"
     )
+    penalize_prompt: bool = keyword(
+        SWITCH, "presence and frequency count the prompt too", default=False
+    )
     logit_bias: Mapping[int, float] | None = keyword(
         _BIASES, "add to a token's logit; -inf bans it"
     )

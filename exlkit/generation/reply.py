@@ -11,11 +11,13 @@ _LAST_PRIVATE_CHARACTER = 0x10FFFD
 
 
 class Reply:
-    def __init__(self, table: TokenTable, eos_ids: Collection[int], options: Options) -> None:
+    def __init__(
+        self, table: TokenTable, eos_ids: Collection[int], options: Options, shows_last: bool = True
+    ) -> None:
         self._table = table
         self._eos_ids = frozenset(() if options.ignore_eos else eos_ids)
         self._hidden = frozenset(() if options.decode_special_tokens else table.special_ids)
-        self._shows_last = options.decode_special_tokens
+        self._shows_last = shows_last and options.decode_special_tokens
         stops = options.stops
         texts = [stop for stop in stops if isinstance(stop, str)]
         self._stop_ids = {stop for stop in stops if isinstance(stop, int)}
@@ -31,6 +33,10 @@ class Reply:
                 texts += [text.replace(spelling, mark) for text in texts if spelling in text]
         self._unmark = dict.fromkeys(map(ord, self._marks.values()))
         self._streamer = TokenStreamer(texts)
+
+    @property
+    def is_holding(self) -> bool:
+        return self._streamer.is_holding
 
     def push(self, token: int) -> tuple[str, FinishReason | None]:
         """The text that this token releases, and why the reply ends with it, if it does."""

@@ -35,7 +35,8 @@ class Sampler:
         self._biases = np.array(list(biases.values()), np.float32)
         self._repetition = options.repetition_penalty or 1.0
         self._seen = _Tally(prompt if self._repetition != 1 else ())
-        self._replied = _Tally(())
+        self._counts_uses = bool(options.presence_penalty or options.frequency_penalty)
+        self._used = _Tally(prompt if self._counts_uses and options.penalize_prompt else ())
 
     def sample(self, logits: Floats) -> int:
         """Overwrites `logits`."""
@@ -54,8 +55,8 @@ class Sampler:
             token = self._draw(*self._candidates(logits, best, temperature))
         if self._repetition != 1:
             self._seen.add(token)
-        if self._options.presence_penalty or self._options.frequency_penalty:
-            self._replied.add(token)
+        if self._counts_uses:
+            self._used.add(token)
         return token
 
     def _adjust(self, logits: Floats) -> None:
@@ -64,9 +65,9 @@ class Sampler:
         if len(seen := self._seen.ids):
             penalty = self._repetition
             logits[seen] *= np.where(logits[seen] > 0, 1 / penalty, penalty).astype(np.float32)
-        if len(self._replied.ids):
+        if len(self._used.ids):
             presence, frequency = self._options.presence_penalty, self._options.frequency_penalty
-            logits[self._replied.ids] -= (presence or 0) + (frequency or 0) * self._replied.counts
+            logits[self._used.ids] -= (presence or 0) + (frequency or 0) * self._used.counts
         if len(self._banned):
             logits[self._banned] = -np.inf
 

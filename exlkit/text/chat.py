@@ -1,10 +1,8 @@
 """Finds a model's chat template, and encodes messages with it."""
 
-import dataclasses
 import logging
 import os
 import re
-import secrets
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -12,9 +10,10 @@ from typing import Any
 
 from exlkit.errors import ExlkitError, shown
 from exlkit.files import Fields, read_text
+from exlkit.text.literal import LiteralEncoder
 from exlkit.text.template import ChatTemplate, Message
 from exlkit.text.tokenizer import TokenTable, checked_text
-from exlkit.text.vocabularies import Encoder, any_of
+from exlkit.text.vocabularies import any_of
 
 _log = logging.getLogger(__name__)
 
@@ -23,8 +22,6 @@ _HOW_TO_OVERRIDE = (
 )
 _REPLY = "Probe reply"
 _TWO_TURNS = [{"role": "user", "content": "Probe"}, {"role": "assistant", "content": _REPLY}]
-# Above every real id: marks a control token that the template wrote.
-_FROM_TEMPLATE = 1 << 32
 
 
 class Chat:
@@ -56,19 +53,20 @@ class Chat:
     def encode(self, messages: Sequence[Message]) -> list[int]:
         """Only the template can produce control tokens. Spelt in a message, they stay text."""
         messages = [_checked(index, message) for index, message in enumerate(messages)]
+        literal = self._literal
         typed: list[str] = []
 
         def hide(match: re.Match[str]) -> str:
             typed.append(match[0])
-            return f"{self._nonce}{len(typed) - 1:09}"
+            return f"{literal.nonce}{len(typed) - 1:09}"
 
-        masked = _map_strings(messages, lambda text: self._control_pattern.sub(hide, text))
+        masked = _map_strings(messages, lambda text: literal.pattern.sub(hide, text))
         text = checked_text(self._render(masked))
         if not typed:
             return self._table.encode(text)
-        text = self._control_pattern.sub(lambda match: self._alias(match[0]), text)
-        text = re.sub(rf"{self._nonce}(\d{{9}})", lambda match: typed[int(match[1])], text)
-        return [token for found in self._encode_aliased(text) for token in self._unalias(found)]
+        text = literal.pattern.sub(lambda match: literal.alias(match[0]), text)
+        text = re.sub(rf"{literal.nonce}(\d{{9}})", lambda match: typed[int(match[1])], text)
+        return literal.encode(text)
 
     def _render(self, messages: list[Message]) -> str:
         if self._template is None:
@@ -103,59 +101,15 @@ class Chat:
         return not self._probe([user]) or system["content"] in self._probe([system, user])
 
     @cached_property
-    def _controls(self) -> dict[str, int]:
-        """Special tokens, and those that frame turns: fine-tunes often forget to mark them."""
+    def _literal(self) -> LiteralEncoder:
+        """Of special tokens, and those that frame turns: fine-tunes often forget to mark them."""
         framing = self._probe([*_TWO_TURNS, _TWO_TURNS[0]])
-        return {
-            spelling: token.id
+        controls = [
+            spelling
             for spelling, token in self._table.added.items()
             if token.special or (spelling.strip() and spelling in framing)
-        }
-
-    @cached_property
-    def _control_pattern(self) -> re.Pattern[str]:
-        return any_of(list(self._controls))
-
-    @cached_property
-    def _nonce(self) -> str:
-        """Digits alone, which pass through a template's filters unchanged."""
-        return str(10**30 + secrets.randbelow(10**30))
-
-    def _alias(self, spelling: str) -> str:
-        return f"<{self._nonce}:{self._controls[spelling]}>"
-
-    @cached_property
-    def _encode_aliased(self) -> Encoder:
-        """An encoder that knows control tokens only by names that no message can hold.
-
-        Encoding the stretches between control tokens apart would be simpler, but a tokenizer treats
-        the start of a text and the spaces around an added token specially.
-        """
-        return self._table.vocabulary.encoder(
-            [
-                dataclasses.replace(
-                    one, id=one.id + _FROM_TEMPLATE, content=self._alias(name), normalized=False
-                )
-                if name in self._controls
-                else one
-                for name, one in self._table.added.items()
-            ]
-        )
-
-    def _unalias(self, token: int) -> list[int]:
-        if token >= _FROM_TEMPLATE:
-            return [token - _FROM_TEMPLATE]
-        spelling = self._table.spelling(token)
-        if spelling not in self._controls or spelling == self._table.named.get("unk_token"):
-            return [token]
-        # The vocabulary proper can hold a control token too, and reach it from plain text.
-        data = self._table.token_bytes(token)
-        return [self._single_bytes[byte] for byte in data if byte in self._single_bytes] or [token]
-
-    @cached_property
-    def _single_bytes(self) -> dict[int, int]:
-        pieces = ((token, self._table.token_bytes(token)) for token in sorted(self._table.ids()))
-        return {data[0]: token for token, data in pieces if len(data) == 1}
+        ]
+        return LiteralEncoder(self._table, controls)
 
 
 def _find_template(

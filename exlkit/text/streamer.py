@@ -37,6 +37,10 @@ class StopMatcher:
         self._held = pending[safe:]
         return pending[:safe]
 
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._held)
+
     def flush(self) -> str:
         held, self._held, self._state = self._held, "", 0
         return held
@@ -86,6 +90,11 @@ class TokenStreamer:
     def matched(self) -> str | None:
         """The stop string that was found, if any."""
         return self._matcher.matched
+
+    @property
+    def is_holding(self) -> bool:
+        """Whether some of what was pushed is still held back."""
+        return self._matcher.is_holding or bool(self._decoder.getstate()[0])
 
     def push(self, token_bytes: bytes) -> str:
         """Takes the next token and returns the text that it releases."""

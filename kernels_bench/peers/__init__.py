@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Protocol
 
 from exlkit.checkpoint.folder import Checkpoint
+from kernels_bench.peers.exllama import Exllama
 from kernels_bench.peers.llama_cpp import LlamaBench
 from kernels_bench.peers.transformers import Transformers
 from kernels_bench.suite import Case, Suite
@@ -25,3 +26,5 @@ def open_peers(suite: Suite, checkpoint: Checkpoint, scratch: Path, context: int
         yield LlamaBench(suite.llama_bench, checkpoint, scratch / "peer.gguf", context)
     if suite.transformers:
         yield Transformers(checkpoint)
+    if suite.exllamav2:
+        yield Exllama(checkpoint, context)

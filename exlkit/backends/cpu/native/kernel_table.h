@@ -49,6 +49,7 @@ inline size_t attention_scratch(const Cache& cache) {
 
 // Null where this build or this processor cannot run them.
 const KernelTable* avx2_kernels();
+const KernelTable* neon_kernels();
 const KernelTable* portable_kernels();
 
 }  // namespace exlkit

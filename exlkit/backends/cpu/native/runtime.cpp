@@ -40,7 +40,7 @@ void write_strip(float* sums, const Matrix& matrix, int strip, int rows, Rows ou
 
 std::vector<const KernelTable*> available_kernels() {
     std::vector<const KernelTable*> tables;
-    for (const KernelTable* table : {avx2_kernels(), portable_kernels()}) {
+    for (const KernelTable* table : {avx2_kernels(), neon_kernels(), portable_kernels()}) {
         if (table) tables.push_back(table);
     }
     return tables;

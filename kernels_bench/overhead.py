@@ -1,0 +1,71 @@
+"""What a token costs outside the forward pass: python -m kernels_bench.overhead
+
+On a GPU this is what limits small models. The logits are the starter model's own, from a story it
+writes, widened to Qwen's vocabulary by repeating their unlikely part.
+"""
+
+import itertools
+import statistics
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+import exlkit
+from exlkit.backends.protocol import Span
+from exlkit.model import backend_of
+from kernels_bench.shapes import SHAPES
+from kernels_bench.synthetic import write_random_model
+
+VOCAB_SIZE = 151936
+TOKENS = 200
+
+
+def real_logits() -> NDArray[np.float32]:
+    with exlkit.load() as model:
+        request = [{"role": "user", "content": "Write a long story about a lighthouse."}]
+        story = model.generate(request, max_tokens=TOKENS, seed=0, ignore_eos=True)
+        logits = model.logits(story.prompt_token_ids + story.token_ids)[-TOKENS:]
+    unlikely = np.minimum(logits, np.percentile(logits, 90, axis=1, keepdims=True))
+    return np.hstack([logits, unlikely, unlikely, unlikely], dtype=np.float32)[:, :VOCAB_SIZE]
+
+
+def milliseconds_outside(
+    model: exlkit.Model, logits: NDArray[np.float32], temperature: float
+) -> float:
+    """Scheduling, sampling, decoding to text, and handing it to the reader's thread."""
+    rows, inside = itertools.cycle(logits), 0.0
+
+    def replay(spans: Sequence[Span]) -> NDArray[np.float32]:
+        nonlocal inside
+        began = time.perf_counter()
+        row: NDArray[np.float32] = next(rows)[None].copy()
+        inside += time.perf_counter() - began
+        return row
+
+    backend_of(model).forward = replay  # type: ignore[method-assign]
+    began = time.perf_counter()
+    stream = model.stream(
+        [5], max_tokens=TOKENS, temperature=temperature, top_p=0.95, ignore_eos=True
+    )
+    count = sum(1 for _ in stream)
+    return 1000 * (time.perf_counter() - began - inside) / count
+
+
+def main() -> None:
+    logits = real_logits()
+    with tempfile.TemporaryDirectory() as folder:
+        write_random_model(Path(folder), SHAPES["tiny"] | {"vocab_size": VOCAB_SIZE}, "gptq")
+        with exlkit.load(folder, backend="cpu") as model:
+            for temperature in (0, 0.7, 1):
+                times = [milliseconds_outside(model, logits, temperature) for _ in range(9)]
+                print(
+                    f"temperature {temperature}, top_p 0.95: {statistics.median(times):.2f} ms a token"
+                )
+
+
+if __name__ == "__main__":
+    main()

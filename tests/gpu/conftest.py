@@ -1,0 +1,57 @@
+"""The exllamav2 backend, on pretend or real devices. Run it in a process of its own."""
+
+import gc
+from contextlib import contextmanager
+
+import pytest
+import reference  # transformers looks at the devices as it is imported, so that comes first
+import standin
+import torch
+
+import exlkit
+from exlkit.backends.exllama.library import import_exllamav2
+
+
+@pytest.fixture(scope="session", autouse=True)
+def devices(pytestconfig):
+    kind = pytestconfig.getoption("--devices")
+    if kind != "real":
+        reference.transformers.LlamaForCausalLM  # noqa: B018 (it imports lazily)
+        standin.install(with_flash=kind == "pretend-flash")
+    import_exllamav2()
+    return kind
+
+
+@pytest.fixture
+def pretend(devices):
+    if devices == "real":
+        pytest.skip("it reaches into the pretend devices")
+    return standin
+
+
+@pytest.fixture
+def two_gpus():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("not run: splitting needs two GPUs")
+
+
+def allocated():
+    gc.collect()
+    if hasattr(torch._C, "_cuda_clearCublasWorkspaces"):  # torch keeps these for the process
+        torch._C._cuda_clearCublasWorkspaces()
+    return [torch.cuda.memory_allocated(device) for device in range(torch.cuda.device_count())]
+
+
+@pytest.fixture
+def load():
+    """Loads on the GPUs, and checks afterwards that all memory and handles came back."""
+
+    @contextmanager
+    def loading(folder, **settings):
+        before, handles = allocated(), len(standin.extension.handles)
+        with exlkit.load(folder, backend="exllamav2", **settings) as model:
+            assert sum(allocated()) > sum(before)
+            yield model
+        assert allocated() == before and len(standin.extension.handles) == handles
+
+    return loading

@@ -1,0 +1,166 @@
+"""Two pretend CUDA devices.
+
+Tensors stay on the CPU, and each storage is tagged with the device that it pretends to be on.
+Operations that mix devices fail, and tagged bytes count against each device's capacity.
+"""
+
+import contextlib
+import functools
+import threading
+import types
+import weakref
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+COUNT = 2
+capacity = [8 << 30] * COUNT
+allocated = [0] * COUNT
+peak = [0] * COUNT
+capability = [8] * COUNT
+unsynchronised = set()  # devices that were given work and not yet waited for
+
+_DEVICE, _IS_CUDA = torch.Tensor.device.__get__, torch.Tensor.is_cuda.__get__
+_TAKE_HOST_INDEXES = ("__getitem__", "__setitem__")
+
+
+def device_of(tensor):
+    with torch._C.DisableTorchFunction():
+        return None if tensor.is_meta else getattr(tensor.untyped_storage(), "pretend", None)
+
+
+def _claim(tensor, device):
+    storage = tensor.untyped_storage()
+    if device is None or tensor.is_meta or hasattr(storage, "pretend"):
+        return tensor
+    nbytes = -(-storage.nbytes() // 512) * 512  # as torch's allocator rounds
+    if allocated[device] + nbytes > capacity[device]:
+        raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {nbytes} bytes. GPU")
+    storage.pretend = device
+    _count(device, nbytes)
+    weakref.finalize(storage, _count, device, -nbytes)
+    return tensor
+
+
+def _count(device, nbytes):
+    allocated[device] += nbytes
+    peak[device] = max(peak[device], allocated[device])
+
+
+def _index(device):
+    """None for the host."""
+    if not isinstance(device, int):
+        device = torch.device(device)
+        device = (device.index or 0) if device.type == "cuda" else None
+    if device is not None and not 0 <= device < COUNT:
+        raise RuntimeError("CUDA error: invalid device ordinal")
+    return device
+
+
+def common_device(values, name):
+    tensors = [one for one in tree_leaves(values) if isinstance(one, torch.Tensor)]
+    found = {
+        device_of(one)
+        for one in tensors
+        if not one.is_meta and (one.dim() or device_of(one) is not None)
+    }
+    if len(found) > 1:
+        raise RuntimeError(f"{name} was given tensors on devices {found}")
+    return found.pop() if found else None
+
+
+def _move(tensor, arguments, keywords):
+    named = [*arguments, keywords.get("device"), keywords.get("dtype")]
+    places = [one for one in named if isinstance(one, str | torch.device) or type(one) is int]
+    dtype = next((one for one in named if isinstance(one, torch.dtype)), tensor.dtype)
+    source = device_of(tensor)
+    target = _index(places[0]) if places else source
+    if target is None:
+        unsynchronised.discard(source)
+    return _claim(tensor.to(dtype, copy=target != source), target)
+
+
+class _Mode(TorchFunctionMode):
+    def __torch_function__(self, function, _, arguments=(), keywords=None):
+        keywords, name = dict(keywords or {}), getattr(function, "__name__", "")
+        if function is torch.device and arguments and isinstance(arguments[0], int):
+            return torch.device("cuda", arguments[0])
+        if function in (_DEVICE, _IS_CUDA) and (device := device_of(arguments[0])) is not None:
+            return function == _IS_CUDA or torch.device("cuda", device)
+        if name in ("to", "cpu"):
+            return _move(arguments[0], arguments[1:] if name == "to" else ["cpu"], keywords)
+        if name == "numpy" and device_of(arguments[0]) is not None:
+            raise TypeError("can't convert a cuda tensor to numpy")
+        keywords.pop("pin_memory", None)
+        if name == "copy_" or name in _TAKE_HOST_INDEXES:
+            device = device_of(arguments[0])
+        elif keywords.get("device") is not None and str(keywords["device"]) != "meta":
+            device, keywords["device"] = _index(keywords["device"]), "cpu"
+        else:
+            device = common_device((arguments, keywords), name)
+        result = function(*arguments, **keywords)
+        if device is not None:
+            unsynchronised.add(device)
+            for tensor in tree_leaves(result):
+                if isinstance(tensor, torch.Tensor):
+                    _claim(tensor, device)
+        return result
+
+
+def kernel(function):
+    """Native code: it takes bare pointers on one device, and its working memory is not counted."""
+
+    @functools.wraps(function)
+    def launch(*arguments, **keywords):
+        with torch._C.DisableTorchFunction():
+            device = common_device((arguments, keywords), function.__name__)
+            assert device is not None, f"{function.__name__} was given host memory"
+            for tensor in tree_leaves((arguments, keywords)):
+                assert not isinstance(tensor, torch.Tensor) or tensor.is_contiguous()
+            unsynchronised.add(device)
+            result = function(*arguments, **keywords)
+            return _claim(result, device) if isinstance(result, torch.Tensor) else result
+
+    return launch
+
+
+def _properties(device):
+    index = _index(device)
+    return types.SimpleNamespace(name="pretend", major=capability[index], minor=0)
+
+
+def install():
+    def synchronize(device=0):
+        unsynchronised.discard(_index(device))
+
+    def stream(device, priority):
+        return types.SimpleNamespace(cuda_stream=1, synchronize=lambda: synchronize(device))
+
+    def reset_peak(device):
+        peak[device] = allocated[device]
+
+    replacements = {
+        "is_available": lambda: True,
+        "device_count": lambda: COUNT,
+        "get_device_properties": _properties,
+        "mem_get_info": lambda device: (capacity[device] - allocated[device], capacity[device]),
+        "memory_allocated": lambda device: allocated[_index(device)],
+        "max_memory_allocated": lambda device: peak[device],
+        "reset_peak_memory_stats": reset_peak,
+        "synchronize": synchronize,
+        "Stream": stream,
+    }
+    replacements |= dict.fromkeys(["stream", "device"], lambda _: contextlib.nullcontext())
+    replacements |= dict.fromkeys(["set_stream", "set_device", "empty_cache"], lambda *_: None)
+    for name, replacement in replacements.items():
+        setattr(torch.cuda, name, replacement)
+
+    run = threading.Thread.run
+
+    def run_in_mode(thread):  # a mode belongs to one thread
+        with _Mode():
+            run(thread)
+
+    threading.Thread.run = run_in_mode
+    _Mode().__enter__()

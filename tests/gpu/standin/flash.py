@@ -1,0 +1,58 @@
+"""flash-attn's two functions, by the meaning that its documentation gives them."""
+
+import torch
+
+from standin.devices import capability, device_of, kernel
+
+__version__ = "2.7.4"
+
+calls = []
+
+
+def _attend(q, k, v, scale, window, softcap):
+    """One sequence, [length, heads, dim], with the queries aligned to the last keys."""
+    k, v = (one.float().repeat_interleave(q.shape[1] // k.shape[1], 1) for one in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q.float(), k) * scale
+    if softcap:
+        scores = (scores / softcap).tanh() * softcap
+    behind = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
+    scores[:, (behind < 0) | ((behind > window[0]) & (window[0] >= 0))] = -torch.inf
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).half()
+
+
+def paged(q, k_cache, v_cache, k, v, lengths, table, scale, window, softcap):
+    size = k_cache.shape[1]
+    assert size % 256 == 0 and lengths.dtype == table.dtype == torch.int32
+    assert capability[device_of(k_cache)] >= 8, "FlashAttention only supports Ampere GPUs or newer"
+    calls.append(q.shape)
+    outputs = []
+    for row, length in enumerate(lengths.tolist()):
+        positions = torch.arange(length + (0 if k is None else k.shape[1]))
+        pages, slots = table[row, positions // size].long(), positions % size
+        if k is not None:
+            k_cache[pages[length:], slots[length:]] = k[row]
+            v_cache[pages[length:], slots[length:]] = v[row]
+        keys, values = k_cache[pages, slots], v_cache[pages, slots]
+        outputs.append(_attend(q[row], keys, values, scale, window, softcap))
+    return torch.stack(outputs).contiguous()
+
+
+@kernel
+def flash_attn_with_kvcache(
+    *, q, k, v, k_cache, v_cache, cache_seqlens, block_table, causal, softmax_scale, **limits
+):
+    assert causal and limits.keys() <= {"window_size", "softcap"}
+    window, softcap = limits.get("window_size", (-1, -1)), limits.get("softcap", 0)
+    return paged(
+        q, k_cache, v_cache, k, v, cache_seqlens, block_table, softmax_scale, window, softcap
+    )
+
+
+def flash_attn_func(q, k, v, causal, softmax_scale, window_size=(-1, -1), softcap=0.0):
+    assert causal
+    rows = zip(q, k, v, strict=True)
+    attend = kernel(lambda *row: _attend(*row, softmax_scale, window_size, softcap).contiguous())
+    return torch.stack([attend(*(one.contiguous() for one in row)) for row in rows])
+
+
+flash_attn_varlen_func = None
