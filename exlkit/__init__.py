@@ -8,7 +8,7 @@ import logging
 from exlkit.checkpoint.rope import Rope
 from exlkit.errors import ExlkitError
 from exlkit.generation.options import Options
-from exlkit.generation.results import Chunk, Metrics, Result
+from exlkit.generation.results import Chunk, Metrics, Result, TokenLogprob
 from exlkit.generation.stream import Stream
 from exlkit.info import ModelInfo, inspect
 from exlkit.model import Model, load
@@ -26,6 +26,7 @@ __all__ = [
     "Result",
     "Rope",
     "Stream",
+    "TokenLogprob",
     "TokenStreamer",
     "inspect",
     "load",

@@ -2,9 +2,11 @@
 
 import dataclasses
 import logging
+from collections.abc import Sequence
 
 from exlkit.backends.cpu.backend import CpuBackend
 from exlkit.backends.exllama.library import has_nvidia_gpu, import_exllamav2
+from exlkit.backends.exllama.plan import GpuShare
 from exlkit.backends.protocol import Backend
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.errors import ExlkitError
@@ -15,9 +17,9 @@ _log = logging.getLogger(__name__)
 
 
 def start_backend(
-    checkpoint: Checkpoint, info: ModelInfo, settings: Settings
+    checkpoint: Checkpoint, info: ModelInfo, settings: Settings, beside: Sequence[GpuShare] = ()
 ) -> tuple[Backend, ModelInfo]:
-    """Returns the info too, with the split that was made."""
+    """Returns the info too, with the split that was made. `beside` is another model's split."""
     frequencies, progress = info.rope.frequencies(info.context), shows_progress(settings)
     if not _uses_gpu(checkpoint, settings):
         return CpuBackend(
@@ -39,6 +41,7 @@ def start_backend(
         cache_bits=settings.cache_bits,
         gpu_split=settings.gpu_budgets,
         tensor_parallel=settings.tensor_parallel,
+        beside=beside,
         progress=progress,
     )
     return backend, dataclasses.replace(info, gpu_plan=backend.shares)

@@ -17,14 +17,15 @@ import numpy as np
 from exlkit.errors import ExlkitError, shown
 from exlkit.generation.options import Options
 from exlkit.generation.reply import Reply
-from exlkit.generation.results import Chunk
-from exlkit.model import Model, paced_chunks, table_of
+from exlkit.generation.results import Chunk, TokenLogprob
+from exlkit.internals import paced_chunks, requests_of
+from exlkit.model import Model
 from exlkit.text.literal import LiteralEncoder
 from exlkit.text.tokenizer import checked_text
 
 __all__ = ["Settings", "StreamingGenerator"]
 
-# Settings that exlkit does not implement. Each is off at its default.
+# Settings that exlkit does not implement. Only their defaults are accepted.
 _UNSUPPORTED = (
     "token_repetition_range",
     "token_repetition_decay",
@@ -33,15 +34,23 @@ _UNSUPPORTED = (
     "max_temp",
     "top_a",
     "tfs",
-    "typical",
     "skew",
     "temperature_last",
     "mirostat",
     "cfg_scale",
     "post_sampling_hooks",
-    "dry_multiplier",
-    "xtc_probability",
+    "dry_max_ngram",
+    "xtc_ignore_tokens",
 )
+_SAME_NAME = (
+    "dry_multiplier",
+    "dry_base",
+    "dry_allowed_length",
+    "dry_range",
+    "xtc_probability",
+    "xtc_threshold",
+)
+_DRY_BREAKERS = list('.,!?<>[](){}\n\t"')
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -115,7 +124,7 @@ class _Tokenizer:
     """`ExLlamaV2Tokenizer`, with its defaults: no BOS, and special tokens read as plain text."""
 
     def __init__(self, model: Model) -> None:
-        self._model, self._table = model, table_of(model)
+        self._model, self._table = model, requests_of(model).table
         special = [self._table.spelling(token) or "" for token in self._table.special_ids]
         self._plain = LiteralEncoder(self._table, special)
         named = self._table.id_of(self._table.named.get("eos_token", ""))
@@ -176,9 +185,10 @@ class StreamingGenerator:
         self._stops: tuple[str | int, ...] = tuple(model.info.eos_token_ids)
         self._has_warned = False
         self._sequence: list[int] = []
-        self._held: list[int] = []
+        self._held: list[Chunk] = []
         self._settings = Settings()
-        self._decode_special_tokens = False
+        self._request: dict[str, Any] = {}
+        self._returns_probabilities, self._top_count = False, 0
         self._reply = self._new_reply()
         self._chunks: Iterator[Chunk] | None = None
         self._started_with: tuple[Any, ...] = ()
@@ -197,7 +207,7 @@ class StreamingGenerator:
     def set_stop_conditions(self, stop_conditions: Iterable[str | int]) -> None:
         """Replaces the default, which is every EOS token."""
         self._stops = Options(stop=list(stop_conditions)).stops
-        table = table_of(self.model)
+        table = requests_of(self.model).table
         ids = {table.id_of(stop) if isinstance(stop, str) else stop for stop in self._stops}
         if not self._has_warned and ids.isdisjoint(self.model.info.chat_eos_token_ids):
             self._has_warned = True
@@ -219,25 +229,36 @@ class StreamingGenerator:
         gen_settings: Settings,
         token_healing: bool = False,
         *,
+        return_probabilities: bool = False,
+        return_top_tokens: int = 0,
         decode_special_tokens: bool = False,
+        banned_strings: Sequence[str] | None = None,
         **others: Any,
     ) -> None:
         """Returns when the prompt has been computed, so timing this call is fair."""
-        for name, value in {"token_healing": token_healing, **others}.items():
+        for name, value in others.items():
             if value is not None and not (isinstance(value, int | list) and not value):
                 raise ExlkitError(f"exlkit does not implement {name}. Leave it out.")
         ids = np.asarray(input_ids.tolist() if hasattr(input_ids, "tolist") else input_ids)
         if ids.ndim != 2 or len(ids) != 1:
             raise ExlkitError(f"input_ids has shape {ids.shape}, and should have shape (1, n).")
-        self._sequence, self._held = ids[0].tolist(), []
-        self._settings, self._decode_special_tokens = gen_settings, decode_special_tokens
+        self._sequence, self._held, self._settings = ids[0].tolist(), [], gen_settings
+        self._returns_probabilities, self._top_count = return_probabilities, return_top_tokens
+        self._request = {
+            "token_healing": token_healing,
+            "banned_strings": banned_strings,
+            "decode_special_tokens": decode_special_tokens,
+            "logprobs": return_top_tokens if return_probabilities or return_top_tokens else None,
+            "logprobs_after_sampling": True,
+        }
         self._reply, self._chunks = self._new_reply(), None
         self._follow_settings(())
 
-    def stream(self) -> tuple[str, bool, Any]:
-        """The next text, whether the reply has ended, and the ids of that text."""
-        step = self.stream_ex()
-        return step["chunk"], step["eos"], step["chunk_token_ids"]
+    def stream(self) -> tuple[Any, ...]:
+        """The next text, whether the reply has ended, its ids, and if asked their probabilities."""
+        if self._top_count:
+            raise ExlkitError("return_top_tokens needs stream_ex(), not stream().")
+        return tuple(self.stream_ex().values())
 
     def stream_ex(self, ban_tokens: Sequence[int] | None = None) -> dict[str, Any]:
         """Ids wait while their text is held back, and those of a stop condition are dropped."""
@@ -249,20 +270,41 @@ class StreamingGenerator:
                 f"The stream has ended, with {len(self._sequence)} tokens in a context of "
                 f"{self.model.info.context}. Check full(), and begin again with a shorter prompt."
             )
-        (token,) = chunk.token_ids
+        (token,), healed = chunk.token_ids, b""
+        if self._request.pop("token_healing", False):
+            healed = requests_of(self.model).healed_bytes(self._sequence)
+            del self._sequence[len(self._sequence) - bool(healed) :]
         self._sequence.append(token)
-        self._held.append(token)
-        text, reason = self._reply.push(token)
-        released: list[int] = []
+        self._held += [] if healed else [chunk]
+        text, reason = self._reply.push(token, len(healed))
+        released: list[Chunk] = []
         if reason:
             self._held, self._reply = [], self._new_reply()
         elif not self._reply.is_holding:
             released, self._held = self._held, []
-        return {"chunk": text, "eos": reason is not None, "chunk_token_ids": _row(released)}
+        ids = _row([token for one in released for token in one.token_ids])
+        step = {"chunk": text, "eos": reason is not None, "chunk_token_ids": ids}
+        return step | self._probabilities([one for held in released for one in held.logprobs or ()])
+
+    def _probabilities(self, logprobs: Sequence[TokenLogprob]) -> dict[str, Any]:
+        found = {}
+        if self._returns_probabilities:
+            found["probs"] = _tensor(np.exp([[one.logprob for one in logprobs]], dtype=np.float32))
+        if self._top_count:
+            tokens = np.zeros((1, len(logprobs), self._top_count), np.int64)
+            probabilities = np.zeros(tokens.shape, np.float32)
+            for row, one in enumerate(logprobs):
+                tokens[0, row, : len(one.top)] = list(one.top)
+                probabilities[0, row, : len(one.top)] = np.exp(list(one.top.values()))
+            found |= {"top_probs": _tensor(probabilities), "top_tokens": _tensor(tokens)}
+        return found
 
     def _new_reply(self) -> Reply:
-        options = Options(stop=self._stops, decode_special_tokens=self._decode_special_tokens)
-        return Reply(table_of(self.model), (), options, shows_last=False)
+        options = Options(
+            stop=self._stops,
+            decode_special_tokens=self._request.get("decode_special_tokens", False),
+        )
+        return Reply(requests_of(self.model).table, (), options, shows_last=False)
 
     def _follow_settings(self, ban_tokens: Sequence[int]) -> Iterator[Chunk]:
         """The engine runs a little ahead. If the settings have changed, it goes back to here."""
@@ -278,6 +320,7 @@ class StreamingGenerator:
         )
         if self._chunks is None or state != self._started_with:
             options = _as_options(self._settings, ban_tokens, self.model.info.vocab_size)
+            options |= self._request
             self._chunks = None  # dropping it cancels it
             self._chunks, self._started_with = (
                 paced_chunks(self.model, self._sequence, options),
@@ -293,11 +336,15 @@ def _as_options(settings: Settings, ban_tokens: Sequence[int], vocab_size: int) 
             raise ExlkitError(f"exlkit does not implement the setting {name}, which is {value}.")
     bias = np.asarray([] if settings.token_bias is None else settings.token_bias)[:vocab_size]
     biases = {int(token): float(bias[token]) for token in np.flatnonzero(bias)}
+    breakers = settings.dry_sequence_breakers
     return {
         "temperature": settings.temperature if settings.temperature >= 0.01 else 0,
         "top_k": settings.top_k,
         "top_p": settings.top_p or 1.0,
         "min_p": settings.min_p,
+        "typical_p": settings.typical or 1.0,
+        **{name: getattr(settings, name) for name in _SAME_NAME},
+        "dry_sequence_breakers": _DRY_BREAKERS if breakers is None else breakers,
         "repetition_penalty": settings.token_repetition_penalty,
         "presence_penalty": settings.token_presence_penalty,
         "frequency_penalty": settings.token_frequency_penalty,

@@ -1,5 +1,6 @@
 """Reads text and JSON files, with errors that name the file and the field."""
 
+import io
 import json
 import math
 from collections.abc import Mapping
@@ -135,3 +136,13 @@ class Fields:
 
 def is_positive(value: Any) -> bool:
     return type(value) in (int, float) and 0 < value < 1e30 and math.isfinite(value)
+
+
+def open_text(binary: Any) -> io.TextIOWrapper:
+    """A buffered stream as text, in the encodings of `decode_text`, for reading a line at a time.
+
+    Bytes that are not UTF-8 become lone surrogates, so that they spoil only their own line.
+    """
+    encoding = json.detect_encoding(binary.peek(4)[:4])
+    errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
+    return io.TextIOWrapper(binary, encoding, errors)

@@ -2,9 +2,9 @@
 
 import logging
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import CancelledError
-from queue import SimpleQueue
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -12,23 +12,21 @@ from numpy.typing import NDArray
 
 from exlkit.backend_choice import start_backend
 from exlkit.backends.protocol import Backend
+from exlkit.checkpoint.folder import Checkpoint
 from exlkit.errors import ExlkitError, shown
+from exlkit.generation.drafts import Guesser, ModelGuesser, NgramGuesser
 from exlkit.generation.engine import Engine
-from exlkit.generation.jobs import PAUSED, Event, Generation, Scoring
+from exlkit.generation.generating import Generation
+from exlkit.generation.jobs import Scoring
 from exlkit.generation.options import Options
-from exlkit.generation.reply import Reply
-from exlkit.generation.results import Chunk, Result
-from exlkit.generation.sampler import Sampler
+from exlkit.generation.requests import Prompt, Requests
+from exlkit.generation.results import Result
 from exlkit.generation.stream import Channel, Stream
 from exlkit.generation.worker import Worker
 from exlkit.info import ModelInfo, ModelName, open_model
-from exlkit.keywords import from_keywords, is_whole
+from exlkit.keywords import from_keywords
 from exlkit.settings import Settings
-from exlkit.text.chat import Chat
-from exlkit.text.template import Message
-from exlkit.text.tokenizer import Tokenizer, TokenTable
-
-Prompt = str | Sequence[int] | Sequence[Message]
+from exlkit.text.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
 
@@ -49,68 +47,61 @@ def load(model: ModelName = None, **settings: Any) -> "Model":
         *(info.architecture, info.format, info.bits_per_weight, backend.description),
     )
     _log.info("Context %d tokens; RoPE with %s", info.context, info.rope)
-    return Model(info, checkpoint.tokens, chat, backend, chosen.reuse_prefix)
+    try:
+        draft = None if chosen.draft_model is None else _start_draft(checkpoint, info, chosen)
+    except BaseException:
+        backend.close()
+        raise
+    new_guesser: Callable[[], Guesser] | None = NgramGuesser if chosen.ngram_draft else None
+    if draft is not None:
+        new_guesser = partial(ModelGuesser, Engine(draft), info.vocab_size)
+    requests = Requests(
+        checkpoint.tokens,
+        chat,
+        vocab_size=info.vocab_size,
+        context=info.context,
+        eos_ids=info.eos_token_ids,
+        chat_eos_ids=info.chat_eos_token_ids,
+        defaults=info.sampling_defaults,
+        new_guesser=new_guesser,
+    )
+    return Model(info, requests, Worker(Engine(backend, chosen.reuse_prefix), draft))
 
 
-def backend_of(model: "Model") -> Backend:
-    """For the benchmarks, which report more than the public API promises."""
-    return model._worker.engine.backend
-
-
-def table_of(model: "Model") -> TokenTable:
-    return model._table
-
-
-def paced_chunks(model: "Model", prompt: Prompt, options: Mapping[str, Any]) -> Iterator[Chunk]:
-    """For readers that may stop without saying so: the engine stays at most a few tokens ahead.
-
-    Returns when the first chunk is ready. Dropping the iterator cancels the request.
-    """
-    events: SimpleQueue[Event] = SimpleQueue()
-    job = model._job(prompt, model._options(options), events.put)
-    job.pause_every = 32
-
-    def chunks() -> Iterator[Chunk]:
-        try:
-            model._worker.submit([job])
-            event = events.get()
-            if not isinstance(event, Exception):
-                yield PAUSED  # taken below, so that the generator has started
-            while isinstance(event, Chunk):
-                if event is PAUSED:
-                    model._worker.submit([job])
-                else:
-                    yield event
-                event = events.get()
-            if isinstance(event, Exception):
-                raise event
-        finally:
-            job.cancelled = True
-
-    started = chunks()
-    next(started)
-    return started
+def _start_draft(main: Checkpoint, info: ModelInfo, chosen: Settings) -> Backend:
+    """It loads second, into whatever GPU memory the main model's plan has left."""
+    settings = Settings(
+        backend="exllamav2" if info.gpu_plan else "cpu",
+        context=info.context,
+        cache_tokens=info.cache_tokens,
+        cache_bits=chosen.cache_bits,
+        threads=chosen.threads,
+        progress=chosen.progress,
+    )
+    draft, _, draft_info = open_model(chosen.draft_model, settings)
+    for token in sorted(set(main.tokens.ids()) & set(draft.tokens.ids())):
+        ours, theirs = main.tokens.spelling(token), draft.tokens.spelling(token)
+        if ours != theirs and token not in main.tokens.special_ids | draft.tokens.special_ids:
+            raise ExlkitError(
+                f"draft_model has another tokenizer: its token {token} is {shown(theirs)}, and the "
+                f"model's is {shown(ours)}. Choose a small model of the same family."
+            )
+    return start_backend(draft, draft_info, settings, beside=info.gpu_plan or ())[0]
 
 
 class Model:
     """A loaded model, made by `load`. Any number of threads and tasks may use it at once."""
 
-    def __init__(
-        self, info: ModelInfo, table: TokenTable, chat: Chat, backend: Backend, reuse_prefix: bool
-    ) -> None:
+    def __init__(self, info: ModelInfo, requests: Requests, worker: Worker) -> None:
         self.info = info
-        self.tokenizer = Tokenizer(table)
-        self.backend = backend.description
-        self._table, self._chat = table, chat
-        defined = np.zeros(info.vocab_size, bool)
-        defined[[n for n in (*table.ids(), *info.eos_token_ids) if n < info.vocab_size]] = True
-        self._undefined_ids = np.flatnonzero(~defined)
-        self._worker = Worker(Engine(backend, reuse_prefix))
-        self._close = weakref.finalize(self, self._worker.close)
+        self.tokenizer = Tokenizer(requests.table)
+        self.backend = worker.engine.backend.description
+        self._requests, self._worker = requests, worker
+        self._close = weakref.finalize(self, worker.close)
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
         """Starts a reply to raw text, token ids or chat messages. The keywords are `Options`."""
-        job, stream = self._prepare(prompt, self._options(options))
+        job, stream = self._prepare(prompt, self._requests.options(options))
         self._worker.submit([job])
         return stream
 
@@ -121,7 +112,7 @@ class Model:
         """Runs the prompts batched, and gives their results in the same order."""
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
             raise ExlkitError(f"prompts is {shown(prompts)}, and should be a list of prompts.")
-        chosen, prepared = self._options(options), []
+        chosen, prepared = self._requests.options(options), []
         for index, prompt in enumerate(prompts):
             try:
                 prepared.append(self._prepare(prompt, chosen))
@@ -136,8 +127,8 @@ class Model:
 
     def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """[len(token_ids), vocab_size]: row i scores the token after position i."""
-        tokens = self._checked_ids(token_ids, "token_ids")
-        self._check_length(tokens, room=0)
+        tokens = self._requests.checked_ids(token_ids, "token_ids")
+        self._requests.check_length(tokens, room=0)
         job = Scoring(tokens, self.info.vocab_size)
         try:
             self._worker.submit([job])
@@ -157,59 +148,7 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _options(self, keywords: Mapping[str, Any]) -> Options:
-        options = from_keywords(Options, keywords).with_defaults(self.info.sampling_defaults)
-        self._checked_ids(list(options.logit_bias or ()), "logit_bias")
-        self._checked_ids([stop for stop in options.stops if isinstance(stop, int)], "stop")
-        return options
-
     def _prepare(self, prompt: Prompt, options: Options) -> tuple[Generation, Stream]:
         channel = Channel()
-        job = self._job(prompt, options, channel.put)
+        job = self._requests.job(prompt, options, channel.put)
         return job, Stream(job, channel, self)
-
-    def _job(self, prompt: Prompt, options: Options, emit: Callable[[Event], None]) -> Generation:
-        eos_ids = self.info.eos_token_ids
-        given: Any = prompt
-        if isinstance(prompt, str):
-            given = self.tokenizer.encode(prompt)
-        elif isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            given, eos_ids = self._chat.encode(given), self.info.chat_eos_token_ids
-        elif not isinstance(prompt, list | tuple | range | np.ndarray):
-            raise ExlkitError(
-                f"The prompt is {shown(prompt)}, and should be a string, a list of token ids or "
-                "a list of messages."
-            )
-        tokens = self._checked_ids(given, "The prompt")
-        self._check_length(tokens, room=1)
-        return Generation(
-            tokens,
-            Sampler(options, tokens, self._undefined_ids),
-            Reply(self._table, eos_ids, options),
-            max_tokens=options.max_tokens,
-            context=self.info.context,
-            emit=emit,
-        )
-
-    def _checked_ids(self, ids: Any, name: str) -> list[int]:
-        ids = ids.tolist() if hasattr(ids, "tolist") else ids
-        if not isinstance(ids, list | tuple | range):
-            raise ExlkitError(f"{name} is {shown(ids)}, and should be a list of token ids.")
-        for token in ids:
-            if not (type(token) is int or is_whole(token)) or not 0 <= token < self.info.vocab_size:
-                spelling = self._table.spelling(token) if is_whole(token) else None
-                raise ExlkitError(
-                    f"{name} holds {shown(token)}{f' ({spelling})' if spelling else ''}, and this "
-                    f"model's token ids are the whole numbers from 0 to {self.info.vocab_size - 1}."
-                )
-        return [int(token) for token in ids]
-
-    def _check_length(self, tokens: list[int], room: int) -> None:
-        if not tokens:
-            raise ExlkitError("The prompt is empty. The model needs at least one token.")
-        if len(tokens) + room > self.info.context:
-            raise ExlkitError(
-                f"The prompt has {len(tokens)} tokens, and the context is {self.info.context}"
-                f"{', which must hold the reply too' if room else ''}. "
-                "Shorten it, or load with a larger context (-l)."
-            )

@@ -1,13 +1,16 @@
 """A progress bar on stderr, for work that takes seconds."""
 
 import sys
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterable, Iterator, Sized
 from typing import TypeVar
 
 T = TypeVar("T")
 
 
-def tracked(items: Sequence[T], description: str, show: bool) -> Iterator[T]:
+def tracked(
+    items: Iterable[T], description: str, show: bool, total: int | None = None
+) -> Iterator[T]:
     """Yields the items. The bar needs a terminal, and is erased when the work ends."""
     if not (show and stderr_is_terminal()):
         yield from items
@@ -18,9 +21,12 @@ def tracked(items: Sequence[T], description: str, show: bool) -> Iterator[T]:
     # Redrawn between items, not by a thread, which would disturb whatever is being timed.
     bar = Progress(console=Console(stderr=True), transient=True, auto_refresh=False)
     with bar:
-        task = bar.add_task(description, total=len(items))
+        task = bar.add_task(description, total=len(items) if isinstance(items, Sized) else total)
+        drawn = 0.0
         for done, item in enumerate(items):
-            bar.update(task, completed=done, refresh=done % max(1, len(items) // 40) == 0)
+            if (now := time.monotonic()) > drawn + 0.1:
+                bar.update(task, completed=done, refresh=True)
+                drawn = now
             yield item
 
 

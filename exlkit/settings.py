@@ -10,7 +10,7 @@ from exlkit.errors import ExlkitError
 from exlkit.keywords import SWITCH, Kind, check_keywords, keyword, number, one_of, require, whole
 
 
-def _accept_template(value: Any) -> str | Path:
+def _accept_text_or_path(value: Any) -> str | Path:
     require(isinstance(value, str | os.PathLike) and bool(os.fspath(value)))
     return value if isinstance(value, str) else Path(value)
 
@@ -27,7 +27,8 @@ _GIB = number("GiB", lambda value: 0 <= value < 1e6)
 _SPLIT = Kind("auto, or the GiB to use on each GPU, such as 20,24", _accept_split, str, "GIB,...")
 _TOKENS = whole(2, 1 << 24)
 _FACTOR = number("a number from 0.01 to 10000", lambda value: 0.01 <= value <= 10000)
-_TEMPLATE = Kind("Jinja text, or the path of a file of it", _accept_template, str, "FILE")
+_MODEL = Kind("a folder or a hub name", _accept_text_or_path, str, "MODEL")
+_TEMPLATE = Kind("Jinja text, or the path of a file of it", _accept_text_or_path, str, "FILE")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -52,6 +53,8 @@ class Settings:
     rope_yarn: float | None = keyword(_FACTOR, "replace RoPE scaling with YaRN", short="-ry")
     rope_alpha: float | None = keyword(_FACTOR, "NTK alpha, on top of any scaling", short="-ra")
     chat_template: str | Path | None = keyword(_TEMPLATE, "use this template, not the model's")
+    ngram_draft: bool = keyword(SWITCH, "draft tokens from repeats in the context", default=False)
+    draft_model: str | Path | None = keyword(_MODEL, "draft tokens with this smaller model")
     threads: int | None = keyword(whole(1, 1024), "CPU threads (one a core)", short="-t")
     quantize_head: bool = keyword(
         SWITCH, "on the CPU, round a quantised model's float head to 8 bits (on)", default=True
@@ -77,6 +80,8 @@ class Settings:
         check_keywords(self)
         if self.backend == "cpu" and self.gpu_only:
             raise ExlkitError(f"{self.gpu_only} is for GPUs, and the backend is cpu. Leave it out.")
+        if self.ngram_draft and self.draft_model is not None:
+            raise ExlkitError("ngram_draft and draft_model each make the drafts. Give only one.")
         if self.rope_scale is not None and self.rope_yarn is not None:
             raise ExlkitError(
                 "rope_scale and rope_yarn each replace the model's scaling. Give only one of them."

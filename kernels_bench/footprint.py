@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import exlkit
-from exlkit.model import backend_of
+from exlkit.internals import backend_of
 
 
 def measure_footprint(folder: Path, settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,12 +15,12 @@ import exlkit
 from exlkit.backends.cpu.machine import default_threads
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.info import find_model
-from exlkit.model import backend_of
+from exlkit.internals import backend_of
 from exlkit.progress import tracked
 from kernels_bench.footprint import measure_footprint
 from kernels_bench.machine import describe_versions, measure_bandwidth
 from kernels_bench.peers import Peer, open_peers
-from kernels_bench.results import new_results, spread
+from kernels_bench.results import median_ratio, new_results, spread
 from kernels_bench.shapes import SHAPES
 from kernels_bench.suite import Case, Suite
 from kernels_bench.synthetic import write_random_model
@@ -117,9 +117,9 @@ def _measure(
         if bandwidths[case]:
             read = [rate * backend_of(model).weight_bytes for rate in rates]
             row["bandwidth_gb_s"] = statistics.median(bandwidths[case]) / 1e9
-            row["bandwidth_share"] = _median_ratio(read, bandwidths[case])
+            row["bandwidth_share"] = median_ratio(read, bandwidths[case])
         row["peers"] = {
-            name: spread(their_rates, "ts") | {"ratio": _median_ratio(rates, their_rates)}
+            name: spread(their_rates, "ts") | {"ratio": median_ratio(rates, their_rates)}
             for (of_case, name), their_rates in theirs.items()
             if of_case == case
         }
@@ -142,7 +142,3 @@ def _row(case: Case, threads: int, samples: Sequence[Sample]) -> dict[str, Any]:
     if gaps := [gap for sample in samples for gap in sample.gaps]:
         row["p50_ms"], row["p99_ms"] = (1000 * np.percentile(gaps, [50, 99])).tolist()
     return row
-
-
-def _median_ratio(ours: Sequence[float], theirs: Sequence[float]) -> float:
-    return statistics.median(one / other for one, other in zip(ours, theirs, strict=True))

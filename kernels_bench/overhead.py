@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 import exlkit
 from exlkit.backends.protocol import Span
-from exlkit.model import backend_of
+from exlkit.internals import backend_of
 from kernels_bench.shapes import SHAPES
 from kernels_bench.synthetic import write_random_model
 
@@ -62,9 +62,7 @@ def main() -> None:
         with exlkit.load(folder, backend="cpu") as model:
             for temperature in (0, 0.7, 1):
                 times = [milliseconds_outside(model, logits, temperature) for _ in range(9)]
-                print(
-                    f"temperature {temperature}, top_p 0.95: {statistics.median(times):.2f} ms a token"
-                )
+                print(f"temperature {temperature}: {statistics.median(times):.2f} ms a token")
 
 
 if __name__ == "__main__":

@@ -37,6 +37,11 @@ def spread(samples: Sequence[float], unit: str) -> dict[str, Any]:
     }
 
 
+def median_ratio(ours: Sequence[float], theirs: Sequence[float]) -> float:
+    """Of runs that were made in pairs."""
+    return statistics.median(one / other for one, other in zip(ours, theirs, strict=True))
+
+
 def unit_of(row: Mapping[str, Any]) -> str:
     return "gmacs" if "samples_gmacs" in row else "ts"
 

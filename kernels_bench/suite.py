@@ -63,6 +63,7 @@ class Suite:
     threads: Sequence[int] | None = keyword(_counts(1, 1024), "CPU threads", short="-t")
     repetitions: int = keyword(whole(1), "timed runs of each row (5)", short="-r")
     kernels: bool = keyword(SWITCH, "time the CPU kernels alone, not a model", default=False)
+    drafts: bool = keyword(SWITCH, "time drafting against none, on two tasks", default=False)
     llama_bench: str | None = keyword(_PATH, "also time this llama-bench, in turn")
     transformers: bool = keyword(SWITCH, "also time transformers, in turn", default=False)
     exllamav2: bool = keyword(SWITCH, "also time exllamav2's own generator, in turn", default=False)

@@ -18,7 +18,7 @@ from exlkit.checkpoint.folder import Checkpoint
 from exlkit.cli.bench import read_suite
 from exlkit.cli.main import main
 from exlkit.files import Fields
-from exlkit.model import backend_of
+from exlkit.internals import backend_of
 from kernels_bench import kernels, models, report
 from kernels_bench.machine import measure_bandwidth
 from kernels_bench.peers.llama_cpp import write_gguf
@@ -147,6 +147,12 @@ def test_kernel_rows(bench, tmp_path):
     assert len(rows) == 6 * 6 + 2 and "attention x1 @ d2048" in rows
     row = rows["matmul 4-bit x1"]  # half a byte and a 128th of a scale for each multiply-add
     assert row["gb_s"] / row["median_gmacs"] == pytest.approx(0.516, rel=0.3)
+
+
+def test_drafting_is_timed_against_none(bench):
+    rows = bench("--drafts", "-m", GPTQ, "-n", 8, "-r", 2)["rows"]
+    assert [row["test"] for row in rows] == ["copy and edit", "free prose"]
+    assert len(rows[0]["peers"]["no drafting"]["samples_ts"]) == 2
 
 
 def test_comparison_tells_change_from_noise():

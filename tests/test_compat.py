@@ -89,6 +89,27 @@ def test_penalties_count_the_prompt_as_exllamav2s_do(model):
     assert len(set(ids.tolist())) == len(set(ids[:prompt_length].tolist())) + 150
 
 
+def test_healing_banned_strings_and_probabilities(exl2_model):
+    generator = StreamingGenerator(exl2_model)
+    generator.set_stop_conditions([])
+    ids = generator.tokenizer.encode("the val")
+    options = {"token_healing": True, "banned_strings": ["e", "in"]}
+    wanted = exl2_model.generate(ids[0], temperature=0, max_tokens=50, ignore_eos=True, **options)
+    generator.begin_stream_ex(ids, Settings.greedy(), **options)
+    text = "".join(generator.stream()[0] for _ in range(50))
+    assert wanted.text.startswith(text) and len(text) > 30
+    assert generator.sequence_ids[0].tolist() == wanted.prompt_token_ids + wanted.token_ids
+
+    settings = Settings(top_k=2, top_p=0, temperature=1, token_repetition_penalty=1, typical=0.999)
+    settings.disallow_tokens(generator.tokenizer, range(259))  # whole characters only
+    generator.begin_stream_ex(ids, settings, return_probabilities=True, return_top_tokens=3)
+    step = generator.stream_ex()
+    best = torch.tensor(exl2_model.logits(ids[0])[-1, 259:]).topk(2)
+    assert step["top_tokens"][0, 0, :2].tolist() == (best.indices + 259).tolist()
+    assert step["top_probs"][0, 0].tolist() == pytest.approx([*best.values.softmax(0), 0], 1e-4)
+    assert step["probs"].shape == (1, 1) and step["probs"][0, 0] in step["top_probs"]
+
+
 def test_random_seed_makes_a_run_repeatable(model):
     def run(seed):
         random.seed(seed)

@@ -25,6 +25,8 @@ def draws(logits, count, prompt=(), banned=NONE, **options):
         {"temperature": 1.3, "min_p": 0.1},
         {"temperature": 1.5, "top_k": 20, "top_p": 0.8, "min_p": 0.05},
         {"temperature": 1.0, "top_p": 0.0},
+        {"temperature": 1.0, "typical_p": 0.5},
+        {"temperature": 2.0, "top_k": 50, "typical_p": 0.9},
     ],
     ids=str,
 )
@@ -35,6 +37,7 @@ def test_the_distribution_is_that_of_transformers(options):
         "top_k": theirs.TopKLogitsWarper,
         "top_p": theirs.TopPLogitsWarper,
         "min_p": theirs.MinPLogitsWarper,
+        "typical_p": theirs.TypicalLogitsWarper,
     }
     for name in filter(options.__contains__, warpers):
         scores = warpers[name](options[name])(None, scores)
@@ -64,6 +67,53 @@ def test_presence_and_frequency_count_the_reply_only():
     logits, options = [3.0, 2.1, 0.5], {"prompt": [0, 0, 0], "temperature": 0}
     assert draws(logits, 4, presence_penalty=1, **options) == [0, 1, 0, 0]
     assert draws(logits, 6, frequency_penalty=1, **options) == [0, 1, 0, 1, 0, 2]
+
+
+def distribution(logits, prompt=(), breakers=(), spared=(), **options):
+    exact = {"temperature": 1, "logprobs": len(logits), "logprobs_after_sampling": True}
+    sampler = Sampler(Options(**exact | options), prompt, NONE, breakers, spared)
+    sampler.sample(np.array(logits, np.float32))
+    return np.exp([sampler.logprob.top.get(token, -np.inf) for token in range(len(logits))])
+
+
+def test_xtc_leaves_the_least_of_the_top_choices():
+    logits = np.log([0.4, 0.3, 0.2, 0.06, 0.04])
+    without = np.array([0, 0, 0.2, 0.06, 0.04]) / 0.3
+    np.testing.assert_allclose(distribution(logits, xtc_probability=1), without, 1e-5)
+    mixed = 0.25 * without + 0.75 * np.exp(logits)
+    np.testing.assert_allclose(distribution(logits, xtc_probability=0.25), mixed, 1e-5)
+    assert distribution(logits, spared={0}, xtc_probability=1)[:2] == pytest.approx([4 / 7, 0])
+    assert distribution(logits, xtc_probability=1, xtc_threshold=0.35)[0] == pytest.approx(0.4)
+
+
+def test_dry_against_its_definition():
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        prompt, reach = rng.choice(4, 30, p=[0.45, 0.4, 0.1, 0.05]).tolist(), rng.choice([0, 12])
+        seen, penalties = prompt[-reach:], np.zeros(4)
+        for end in range(1, len(seen)):
+            lengths = [n for n in range(2, end + 1) if seen[end - n : end] == seen[-n:]]
+            for n in [n for n in lengths if 3 not in seen[end - n : end + 1]]:
+                penalties[seen[end]] = max(penalties[seen[end]], 0.1 * 1.2 ** (n - 2))
+        options = {"dry_multiplier": 0.1, "dry_base": 1.2, "dry_range": reach}
+        wanted = np.exp(-penalties) / np.exp(-penalties).sum()
+        np.testing.assert_allclose(distribution(np.zeros(4), prompt, {3}, **options), wanted, 1e-4)
+
+
+def test_a_token_that_is_taken_back_is_no_longer_penalised():
+    options = {"repetition_penalty": 2, "frequency_penalty": 1, "dry_multiplier": 1}
+    penalties = Sampler(Options(**options), [1, 2, 3, 1], NONE).penalties
+    before, after = np.ones((2, 5), np.float32)
+    penalties.apply(before)
+    for change, token in [
+        (penalties.push, 2),
+        (penalties.push, 4),
+        (penalties.pop, 4),
+        (penalties.pop, 2),
+    ]:
+        change(token)
+    penalties.apply(after)
+    assert before.tolist() == after.tolist() == [1, 0.5, 0.5, 0.5, 1]
 
 
 def test_bias_and_bans():

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from exlkit.cli import flags
+from exlkit.errors import ExlkitError
 from exlkit.keywords import keyword_names
 from exlkit.progress import stderr_is_terminal
 from exlkit.settings import Settings
 from kernels_bench import plot, report
+from kernels_bench.drafts import run_draft_suite
 from kernels_bench.kernels import run_kernel_suite
 from kernels_bench.models import run_model_suite
 from kernels_bench.results import add_comparison, read_results
@@ -22,7 +24,7 @@ EXAMPLES = """\
   exlkit bench --kernels"""
 
 # The suite has its own list of threads, and decides what may be reused.
-_NOT_FOR_BENCH = ("threads", "reuse_prefix", "chat_template")
+_NOT_FOR_BENCH = ("threads", "reuse_prefix", "chat_template", "ngram_draft")
 _LOAD_KEYWORDS = [name for name in keyword_names(Settings) if name not in _NOT_FOR_BENCH]
 
 _log = logging.getLogger(__name__)
@@ -45,12 +47,18 @@ def run(arguments: argparse.Namespace) -> int:
     suite, settings = Suite(**flags.pick(values, Suite)), _load_keywords(values)
     progress = settings.pop("progress", stderr_is_terminal())
     old = arguments.compare and read_results(arguments.compare)
+    if settings.get("draft_model") and not suite.drafts:
+        raise ExlkitError("Drafting is off when speed is measured. Add --drafts to time it.")
+    if arguments.plot and suite.drafts:
+        raise ExlkitError("--drafts has no curves to plot. Leave --plot out.")
     if arguments.plot:
         plot.check_plot(arguments.plot)
 
     logging.getLogger("exlkit").setLevel(logging.WARNING)  # the report says what was loaded
     if suite.kernels:
         results = run_kernel_suite(suite, progress)
+    elif suite.drafts:
+        results = run_draft_suite(suite, settings, progress)
     else:
         results = run_model_suite(suite, settings, progress)
     for note in add_comparison(results, old) if old else ():

@@ -9,28 +9,31 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from exlkit.errors import ExlkitError, suggestion
+from exlkit.errors import ExlkitError, shown, suggestion
 from exlkit.files import read_text
-from exlkit.generation.options import Options
+from exlkit.generation.options import CONSTRAINTS, Options
 from exlkit.keywords import SWITCH, TEXT, Kind, keyword_names
 from exlkit.settings import Settings
 
 MODEL_HELP = "a folder, or a hub name with an optional @revision"
 
-_PATH_KEYS = ("model", "chat_template", "llama_bench")
+_PATH_KEYS = ("model", "draft_model", "chat_template", "llama_bench")
 # Keys that cannot stand together. A later one replaces its rivals.
 _REPLACES = {
     "rope_scale": ["rope_yarn"],
     "rope_yarn": ["rope_scale"],
     "shape": ["model"],
+    "ngram_draft": ["draft_model"],
+    "draft_model": ["ngram_draft"],
+    **{name: [other for other in CONSTRAINTS if other != name] for name in CONSTRAINTS},
     "model": ["shape", "format", "bits", "group_size"],
 }
 
 
 def add_keywords(
     parser: argparse.ArgumentParser, title: str, cls: Any, skip: Collection[str] = ()
-) -> None:
-    """Each flag defaults to None, so that one not given overrides nothing."""
+) -> Any:
+    """Returns the group. Each flag defaults to None, so that one not given overrides nothing."""
     group = parser.add_argument_group(title)
     for field in dataclasses.fields(cls):
         if field.name in skip:
@@ -44,6 +47,17 @@ def add_keywords(
         group.add_argument(*names, dest=field.name, help=field.metadata["help"], **how)
         if "_" in field.name:
             group.add_argument(f"--{field.name}", dest=field.name, help=argparse.SUPPRESS, **how)
+    return group
+
+
+def parse_value(name: str, kind: Kind, text: str) -> Any:
+    """A keyword's value from text that someone typed, in a chat or a spreadsheet."""
+    switches = {"true": True, "on": True, "yes": True, "false": False, "off": False, "no": False}
+    try:
+        value = kind.parse(text) if kind.parse else switches[text.lower()]
+    except (KeyError, ValueError):
+        raise ExlkitError(f"{name} is {shown(text)}, and should be {kind.expected}.") from None
+    return kind.check(name, [value] if kind.repeats else value)
 
 
 def flag_type(kind: Kind) -> Callable[[str], Any]:

@@ -4,17 +4,15 @@ import argparse
 import dataclasses
 import json
 import sys
-from typing import Any
 
-from exlkit.cli import flags
+from exlkit.cli import flags, prompts
 from exlkit.cli.main import INTERRUPTED
 from exlkit.cli.terminal import write_reply
 from exlkit.errors import ExlkitError
 from exlkit.files import MAX_TEXT_BYTES, decode_text
 from exlkit.generation.options import Options
 from exlkit.generation.results import Result
-from exlkit.keywords import whole
-from exlkit.model import Model, Prompt, load
+from exlkit.model import load
 from exlkit.settings import Settings
 
 EXAMPLES = """\
@@ -22,47 +20,25 @@ EXAMPLES = """\
   exlkit generate -m OWNER/NAME@4.0bpw --raw -n 200 "def fib(n):"
   exlkit generate --config configs/precise.toml < question.txt"""
 
-_ENDINGS = {
-    "eos": "the model ended its reply",
-    "stop": "a stop condition was met",
-    "length": "raise -n for more",
-    "context": "the context is full; raise -l for more",
-    "cancelled": "interrupted",
-}
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", nargs="?", help="read from stdin when absent")
-    parser.add_argument("-m", "--model", help=f"{flags.MODEL_HELP} (the starter model)")
-    parser.add_argument(
-        "--raw",
-        action=argparse.BooleanOptionalAction,
-        help="continue the prompt as it is, with no chat template",
-    )
-    parser.add_argument("--system", metavar="TEXT", help="a system message")
     parser.add_argument("--json", action="store_true", help="print the whole result as JSON")
-    flags.add_config(parser)
-    flags.add_keywords(parser, "generating", Options)
-    parser.add_argument(
-        "--stop-id",
-        dest="stop",
-        action="append",
-        type=flags.flag_type(whole(0)),
-        metavar="ID",
-        help="also end at this token id; may be repeated",
-    )
-    flags.add_keywords(parser, "loading", Settings)
+    prompts.add_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     values = flags.chosen_values(arguments)
     settings, options = flags.pick(values, Settings), flags.pick(values, Options)
-    if values.get("raw") and "system" in values:
-        raise ExlkitError("A system message needs the chat template, so it cannot go with --raw.")
+    prompts.check_raw(values)
     text = _read_stdin() if arguments.prompt is None else arguments.prompt
 
     with load(values.get("model"), **settings) as model:
-        stream = model.stream(_prompt(model, text, values), **options)
+        prompt = prompts.as_prompt(model, text, values)
+        if arguments.prompt is None and not isinstance(prompt, str):
+            # The newline that ends a file is no part of a message.
+            prompt = prompts.as_prompt(model, text.removesuffix("\n"), values)
+        stream = model.stream(prompt, **options)
         status = 0
         try:
             for chunk in stream:
@@ -89,15 +65,6 @@ def _read_stdin() -> str:
     return text
 
 
-def _prompt(model: Model, text: str, values: dict[str, Any]) -> Prompt:
-    if values.get("raw") or (model.info.chat_template is None and "system" not in values):
-        return text
-    if "prompt" not in values:  # the newline that ends a file is no part of the message
-        text = text.removesuffix("\n")
-    system = [{"role": "system", "content": values["system"]}] if "system" in values else []
-    return [*system, {"role": "user", "content": text}]
-
-
 def _report(result: Result, arguments: argparse.Namespace) -> None:
     if arguments.json:
         print(json.dumps(dataclasses.asdict(result)))
@@ -105,5 +72,6 @@ def _report(result: Result, arguments: argparse.Namespace) -> None:
         print()
     sys.stdout.flush()
     if not arguments.quiet:
-        ending = f"{result.finish_reason} ({_ENDINGS[result.finish_reason]})"
-        print(f"\n{result.metrics}\nfinished: {ending}", file=sys.stderr)
+        print(
+            f"\n{result.metrics}\n{prompts.describe_ending(result.finish_reason)}", file=sys.stderr
+        )

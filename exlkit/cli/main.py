@@ -12,6 +12,9 @@ from exlkit.errors import ExlkitError
 
 COMMANDS = {
     "generate": "stream a reply to a prompt",
+    "chat": "chat in the terminal",
+    "batch": "run a file of prompts",
+    "serve": "serve a model with OpenAI's routes",
     "inspect": "describe a model without loading it",
     "quantize": "convert a float model to EXL2 or GPTQ",
     "bench": "measure prompt and decode speed",

@@ -47,13 +47,13 @@ class Engine:
 
         row = 0
         for job, span in planned:
-            self.scheduler.commit(job, len(span.tokens))
             rows, row = logits[row : row + span.logits], row + span.logits
             try:
                 is_complete = job.advance(span, rows, began, ended)
             except Exception as error:
                 self._end(job, error)
             else:
+                self.scheduler.commit(job, span.start + len(span.tokens))
                 if is_complete:
                     self._end(job)
 

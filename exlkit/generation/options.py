@@ -1,16 +1,20 @@
 """The options of one request."""
 
 import dataclasses
+import json
 import math
 import numbers
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from exlkit.errors import ExlkitError
-from exlkit.files import Fields
+from exlkit.files import Fields, read_text
 from exlkit.keywords import (
     SWITCH,
+    TEXT,
     Kind,
     check_keywords,
     is_whole,
@@ -21,11 +25,13 @@ from exlkit.keywords import (
 )
 
 _FALLBACK_SAMPLING = {"temperature": 0.7, "top_p": 0.95}
+CONSTRAINTS = ("schema", "regex", "choices", "grammar")
 _READ_FROM_MODEL = (
     "temperature",
     "top_k",
     "top_p",
     "min_p",
+    "typical_p",
     "repetition_penalty",
     "presence_penalty",
     "frequency_penalty",
@@ -54,6 +60,42 @@ def _parse_bias(text: str) -> tuple[str, float]:
     return token, float(bias)
 
 
+def _accept_strings(value: Any) -> tuple[str, ...]:
+    strings = _accept_stops(value)
+    require(all(isinstance(one, str) for one in strings))
+    return tuple(map(str, strings))
+
+
+def _as_json(value: Any) -> Any:
+    """A copy, so that the caller cannot change it under a running request."""
+    try:
+        return json.loads(value if isinstance(value, str) else json.dumps(value, allow_nan=False))
+    except (TypeError, RecursionError):
+        raise ValueError from None
+
+
+def _accept_schema(value: Any) -> Any:
+    is_pydantic = isinstance(value, type) and hasattr(value, "model_json_schema")
+    schema = _as_json(value.model_json_schema() if is_pydantic else value)
+    require(isinstance(schema, dict) or schema is True)
+    return {} if schema is True else schema
+
+
+def _accept_tools(value: Any) -> Any:
+    tools = _as_json(value)
+    require(isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools))
+    return tools
+
+
+def _text_or_file(text: str) -> str:
+    """Only flags come through here. Nothing else that is an option ever names a file."""
+    return read_text(Path(text)) if os.path.isfile(text) else text  # noqa: PTH113 (it may be long)
+
+
+_STRINGS = Kind("a string, or a list of them", _accept_strings, str, "TEXT", repeats=True)
+_SCHEMA = Kind("a JSON Schema, or a Pydantic class", _accept_schema, _text_or_file, "JSON|FILE")
+_TOOLS = Kind("a list of tools in OpenAI's form", _accept_tools, _text_or_file, "JSON|FILE")
+_GRAMMAR = dataclasses.replace(TEXT, parse=_text_or_file, metavar="TEXT|FILE")
 _STOPS = Kind("a string, a token id, or a list of them", _accept_stops, str, "TEXT", repeats=True)
 _BIASES = Kind(
     "token ids with the numbers to add to their logits",
@@ -77,6 +119,15 @@ class Options:
     top_k: int | None = keyword(whole(0), "keep the N likeliest tokens; 0 is off")
     top_p: float | None = keyword(_SHARE, "keep the likeliest tokens that add up to X; 1 is off")
     min_p: float | None = keyword(_SHARE, "drop tokens under X times the best one; 0 is off")
+    typical_p: float | None = keyword(
+        _SHARE, "keep the most typical tokens that add up to X; 1 is off"
+    )
+    xtc_probability: float = keyword(
+        _SHARE, "how often to exclude the top choices; 0 is off", default=0.0
+    )
+    xtc_threshold: float = keyword(
+        _SHARE, "the probability that makes a top choice (0.1)", default=0.1
+    )
     repetition_penalty: float | None = keyword(
         number("a number from 0.01 to 100", lambda value: 0.01 <= value <= 100),
         "divides the logits of tokens in the prompt or reply; 1 is off",
@@ -88,6 +139,21 @@ class Options:
     penalize_prompt: bool = keyword(
         SWITCH, "presence and frequency count the prompt too", default=False
     )
+    dry_multiplier: float = keyword(
+        number("a number from 0 to 100", lambda value: 0 <= value <= 100),
+        "the penalty for extending a repeated phrase; 0 is off",
+        default=0.0,
+    )
+    dry_base: float = keyword(
+        number("a number from 1 to 100", lambda value: 1 <= value <= 100),
+        "how that penalty grows with each token of the phrase (1.75)",
+        default=1.75,
+    )
+    dry_allowed_length: int = keyword(whole(1), "tokens that may repeat freely (2)", default=2)
+    dry_range: int = keyword(whole(0), "how far back to look for repeats; 0 is all", default=0)
+    dry_sequence_breakers: Sequence[str | int] = keyword(
+        _STOPS, "a phrase ends at a token that holds this text", default=("\n", ":", '"', "*")
+    )
     logit_bias: Mapping[int, float] | None = keyword(
         _BIASES, "add to a token's logit; -inf bans it"
     )
@@ -95,11 +161,34 @@ class Options:
     stop: str | int | Sequence[str | int] = keyword(
         _STOPS, "also end at this text; may be repeated", default=()
     )
+    banned_strings: Sequence[str] = keyword(
+        _STRINGS, "never write this text, in any case; may be repeated", default=()
+    )
+    token_healing: bool = keyword(
+        SWITCH, "let the model choose the prompt's last token again, and extend it", default=False
+    )
+    schema: Any = keyword(_SCHEMA, "the reply is JSON that follows this JSON Schema")
+    regex: str | None = keyword(TEXT, "the reply matches this regular expression")
+    choices: Sequence[str] | None = keyword(_STRINGS, "the reply is one of these; repeat it")
+    grammar: str | None = keyword(_GRAMMAR, "the reply follows this Lark or GBNF grammar")
+    tools: Sequence[Mapping[str, Any]] | None = keyword(
+        _TOOLS, "tools for the chat template to list"
+    )
+    logprobs: int | None = keyword(whole(0, 100), "give log-probabilities, with N alternatives")
+    logprobs_after_sampling: bool = keyword(
+        SWITCH, "give those of the sampler's distribution, not the model's", default=False
+    )
     ignore_eos: bool = keyword(SWITCH, "go on past EOS", default=False)
     decode_special_tokens: bool = keyword(SWITCH, "print special tokens, EOS too", default=False)
 
     def __post_init__(self) -> None:
         check_keywords(self)
+        given = [name for name in CONSTRAINTS if getattr(self, name) is not None]
+        if len(given) + self.token_healing > 1:
+            names = " and ".join(given + ["token_healing"] * self.token_healing)
+            raise ExlkitError(f"{names} each decide how the reply may begin. Give only one.")
+        if self.choices is not None and not self.choices:
+            raise ExlkitError("choices is empty, and should hold at least one string.")
 
     @property
     def stops(self) -> tuple[str | int, ...]:

@@ -38,17 +38,24 @@ class Reply:
     def is_holding(self) -> bool:
         return self._streamer.is_holding
 
-    def push(self, token: int) -> tuple[str, FinishReason | None]:
-        """The text that this token releases, and why the reply ends with it, if it does."""
-        if token in self._eos_ids or token in self._stop_ids:
+    def ends_at(self, token: int) -> bool:
+        return token in self._eos_ids or token in self._stop_ids
+
+    def bytes_of(self, token: int) -> bytes:
+        """What the reader sees of a token."""
+        return b"" if token in self._hidden else self._table.token_bytes(token)
+
+    def push(self, token: int, skip: int = 0) -> tuple[str, FinishReason | None]:
+        """The text that this token releases, and why the reply ends with it, if it does.
+
+        The token's first `skip` bytes belong to the prompt.
+        """
+        if self.ends_at(token):
             text, reason = self.finish("eos" if token in self._eos_ids else "stop")
             if self._shows_last and self._streamer.matched is None:
                 text += self._table.token_bytes(token).decode(errors="replace")
             return text, reason
-        if token in self._hidden:
-            data = self._marks.get(token, "").encode()
-        else:
-            data = self._table.token_bytes(token)
+        data = self._marks[token].encode() if token in self._marks else self.bytes_of(token)[skip:]
         text = self._streamer.push(data).translate(self._unmark)
         return text, None if self._streamer.matched is None else "stop"
 

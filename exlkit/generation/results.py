@@ -7,11 +7,21 @@ FinishReason = Literal["eos", "stop", "length", "context", "cancelled"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class TokenLogprob:
+    """Natural logarithms. `top` has the likeliest tokens at this position, the likeliest first."""
+
+    token_id: int
+    logprob: float
+    top: dict[int, float]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Chunk:
     """New tokens, and the text that they release, which is empty while text is held back."""
 
     text: str
     token_ids: list[int]
+    logprobs: list[TokenLogprob] | None = None  # one for each token, if they were asked for
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -36,6 +46,8 @@ class Metrics:
             f"prompt {_count(self.prompt_tokens)}{cached}{_rate(self.prompt_tokens_per_second)}",
             f"reply {_count(self.generated_tokens)}{_rate(self.decode_tokens_per_second)}",
         ]
+        if self.drafted_tokens:
+            parts.append(f"{self.accepted_tokens} of {self.drafted_tokens} drafted tokens accepted")
         if self.first_token_seconds is not None:
             parts.append(f"first token {self.first_token_seconds:.2f} s")
         return " | ".join(parts)
@@ -50,6 +62,7 @@ class Result:
     prompt_token_ids: list[int]
     finish_reason: FinishReason
     metrics: Metrics
+    logprobs: list[TokenLogprob] | None = None
 
 
 def _count(tokens: int) -> str:

@@ -2,13 +2,15 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from exlkit.errors import ExlkitError
 from exlkit.generation.options import Options
+from exlkit.generation.penalties import Penalties
+from exlkit.generation.results import TokenLogprob
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.intp]
@@ -22,59 +24,61 @@ _NEGLIGIBLE = 0.002
 class Sampler:
     """One request's sampler.
 
-    The order is transformers': bias, penalties, temperature, top-k, top-p, min-p. Each token takes
-    one random number, so a seed gives the same tokens however the request is scheduled.
+    The order is transformers': bias, penalties, temperature, top-k, top-p, min-p, typical, and
+    then XTC. Each token takes one random number, so a seed gives the same tokens however the
+    request is scheduled or drafted.
     """
 
-    def __init__(self, options: Options, prompt: Sequence[int], banned: Ids) -> None:
+    def __init__(
+        self,
+        options: Options,
+        prompt: Sequence[int],
+        banned: Ids,
+        dry_breakers: Collection[int] = (),
+        xtc_spared: Collection[int] = (),
+    ) -> None:
         self._options = options
         self._random = random.Random(None if options.seed is None else options.seed % 2**65)
-        self._banned = banned
-        biases = options.logit_bias or {}
-        self._bias_ids = np.array(list(biases), np.intp)
-        self._biases = np.array(list(biases.values()), np.float32)
-        self._repetition = options.repetition_penalty or 1.0
-        self._seen = _Tally(prompt if self._repetition != 1 else ())
-        self._counts_uses = bool(options.presence_penalty or options.frequency_penalty)
-        self._used = _Tally(prompt if self._counts_uses and options.penalize_prompt else ())
+        self._banned, self._xtc_spared = banned, xtc_spared
+        self.penalties = Penalties(options, prompt, dry_breakers)
+        self.logprob: TokenLogprob | None = None  # of the last token, if they were asked for
 
-    def sample(self, logits: Floats) -> int:
+    def sample(
+        self, logits: Floats, allowed: NDArray[np.bool_] | None = None, blocked: Sequence[int] = ()
+    ) -> int:
         """Overwrites `logits`."""
-        self._adjust(logits)
+        options = self._options
+        reports_model = options.logprobs is not None and not options.logprobs_after_sampling
+        untouched = logits.copy() if reports_model else None
+        self.penalties.apply(logits)
+        if allowed is not None:
+            np.putmask(logits, ~allowed, -np.inf)
+        for excluded in (self._banned, blocked):
+            if len(excluded):
+                logits[excluded] = -np.inf
         token = int(logits.argmax())  # the first NaN, if there is one
-        best = float(logits[token])
-        if best == -math.inf:
-            raise ExlkitError("No token can be sampled: logit_bias bans them all.")
-        if not math.isfinite(best):
-            raise ExlkitError(
-                f"The model's logits hold {best}. Its weights may be damaged, its activations may "
-                "overflow 16-bit floats, or a RoPE override may be far out of range."
-            )
-        temperature = self._options.temperature or 0.0
-        if temperature >= _GREEDY_BELOW:
-            token = self._draw(*self._candidates(logits, best, temperature))
-        if self._repetition != 1:
-            self._seen.add(token)
-        if self._counts_uses:
-            self._used.add(token)
-        return token
+        best = _checked(float(logits[token]))
 
-    def _adjust(self, logits: Floats) -> None:
-        if len(self._bias_ids):
-            logits[self._bias_ids] += self._biases
-        if len(seen := self._seen.ids):
-            penalty = self._repetition
-            logits[seen] *= np.where(logits[seen] > 0, 1 / penalty, penalty).astype(np.float32)
-        if len(self._used.ids):
-            presence, frequency = self._options.presence_penalty, self._options.frequency_penalty
-            logits[self._used.ids] -= (presence or 0) + (frequency or 0) * self._used.counts
-        if len(self._banned):
-            logits[self._banned] = -np.inf
+        ids: Ids | None
+        ids, weights = np.array([token]), np.ones(1, np.float32)
+        if (temperature := options.temperature or 0.0) >= _GREEDY_BELOW:
+            ids, weights = self._candidates(logits, best, temperature)
+            token = self._draw(ids, weights)
+        if untouched is not None:
+            untouched[self._banned] = -np.inf
+            self.logprob = _logprob(token, untouched, options.logprobs or 0)
+        elif options.logprobs is not None:
+            scores = np.full(len(logits), -np.inf, np.float32)
+            with np.errstate(divide="ignore"):
+                scores[slice(None) if ids is None else ids] = np.log(weights)
+            self.logprob = _logprob(token, scores, options.logprobs)
+        self.penalties.push(token)
+        return token
 
     def _candidates(
         self, logits: Floats, best: float, temperature: float
     ) -> tuple[Ids | None, Floats]:
-        """The ids that are left (None is all), and their weights, of which the largest is 1."""
+        """The ids that are left (None is all), and their weights."""
         options, ids = self._options, None
         top_p = 1.0 if options.top_p is None else options.top_p
         if options.top_k and options.top_k < len(logits):
@@ -93,7 +97,25 @@ class Sampler:
             ids, weights = _keep(ids, weights, _nucleus(weights, top_p))
         if options.min_p:
             ids, weights = _keep(ids, weights, np.flatnonzero(weights >= options.min_p))
+        if options.typical_p is not None and options.typical_p < 1:
+            ids, weights = _keep(ids, weights, _typical(weights, options.typical_p))
+        if options.xtc_probability:
+            self._exclude_top_choices(ids, weights)
         return ids, weights
+
+    def _exclude_top_choices(self, ids: Ids | None, weights: Floats) -> None:
+        """Removes all but the least likely of the top choices, some of the time.
+
+        The two outcomes are mixed into one distribution, so this takes no random number.
+        """
+        options, total = self._options, float(weights.sum())
+        above = np.flatnonzero(weights >= max(options.xtc_threshold * total, 1e-30)).tolist()
+        top = [i for i in above if (i if ids is None else int(ids[i])) not in self._xtc_spared]
+        excluded = sorted(top, key=lambda index: weights[index])[1:]
+        held = weights[excluded]
+        weights[excluded] = 0
+        weights *= 1 - options.xtc_probability + options.xtc_probability * total / weights.sum()
+        weights[excluded] = held * (1 - options.xtc_probability)
 
     def _draw(self, ids: Ids | None, weights: Floats) -> int:
         # Two levels, since a running sum over a whole vocabulary takes longer than all the rest.
@@ -104,19 +126,42 @@ class Sampler:
         return index if ids is None else int(ids[index])
 
 
-class _Tally:
-    """Distinct token ids and their counts, as arrays."""
+def _checked(best: float) -> float:
+    if best == -math.inf:
+        raise ExlkitError(
+            "No token can be sampled: logit_bias, banned_strings or the grammar bans them all."
+        )
+    if not math.isfinite(best):
+        raise ExlkitError(
+            f"The model's logits hold {best}. Its weights may be damaged, its activations may "
+            "overflow 16-bit floats, or a RoPE override may be far out of range."
+        )
+    return best
 
-    def __init__(self, tokens: Sequence[int]) -> None:
-        self.ids, self.counts = np.unique(np.array(tokens, np.intp), return_counts=True)
 
-    def add(self, token: int) -> None:
-        place = int(self.ids.searchsorted(token))
-        if place < len(self.ids) and self.ids[place] == token:
-            self.counts[place] += 1
-        else:
-            self.ids = np.insert(self.ids, place, token)
-            self.counts = np.insert(self.counts, place, 1)
+def _logprob(token: int, scores: Floats, alternatives: int) -> TokenLogprob:
+    scores -= _checked(float(scores.max()))
+    total = math.log(np.exp(scores).sum(dtype=np.float64))
+    top = _largest(scores, 0.0, min(alternatives, len(scores))).tolist() if alternatives else []
+    return TokenLogprob(
+        token_id=token,
+        logprob=float(scores[token]) - total,
+        top={one: float(scores[one]) - total for one in top if scores[one] > -np.inf},
+    )
+
+
+def _typical(weights: Floats, share: float) -> Ids:
+    """The weights whose surprise is nearest the average, until they reach `share` of the total."""
+    probabilities = weights / weights.sum()
+    surprises = -np.log(np.maximum(probabilities, np.float32(1e-37)))
+    distances = np.abs(surprises - probabilities @ surprises)
+    for reach in (2.0, 4.0, 8.0, np.inf):
+        near = np.flatnonzero(distances <= reach)
+        if len(near) and probabilities[near].sum() >= share:
+            break
+    near = near[np.argsort(distances[near], kind="stable")]
+    typical: Ids = near[: probabilities[near].cumsum().searchsorted(share) + 1]
+    return typical
 
 
 def _keep(ids: Ids | None, weights: Floats, kept: Ids) -> tuple[Ids, Floats]:

@@ -7,6 +7,9 @@ from exlkit.backends.protocol import Limits, Span
 from exlkit.generation.jobs import Job
 from exlkit.generation.pages import PagePool
 
+# Drafts fill rows that a pass computes almost for free. Past this many, rows cost their full price.
+MAX_DRAFTING_ROWS = 12
+
 
 class Scheduler:
     """First come, first served.
@@ -27,8 +30,10 @@ class Scheduler:
         """A token for each job that is decoding, and up to `prompt_budget` for the others."""
         self._grow_running()
         decoding = [job for job in self.running if len(job.tokens) - job.computed == 1]
-        planned = [(job, _next_span(job, 1)) for job in decoding]
-        budget = min(prompt_budget, self._limits.max_tokens - len(planned))
+        spare_rows = min(MAX_DRAFTING_ROWS, self._limits.max_tokens) - len(decoding)
+        planned = [(job, self._decoding_span(job, spare_rows // len(decoding))) for job in decoding]
+        used = sum(len(span.tokens) for _, span in planned)
+        budget = min(prompt_budget, self._limits.max_tokens - used)
         prefilling = deque(job for job in self.running if len(job.tokens) - job.computed > 1)
         # A job is admitted only when it can run at once. By then it can share more of the others'.
         while budget > 0 and (job := prefilling.popleft() if prefilling else self._admit()):
@@ -37,19 +42,31 @@ class Scheduler:
             budget -= len(span.tokens)
         return planned
 
-    def commit(self, job: Job, count: int) -> None:
-        """The next `count` positions of a job are now in the cache."""
+    def commit(self, job: Job, written: int) -> None:
+        """The cache has a job's positions up to `written`. It may since have refused some."""
+        job.computed = min(written, job.first_wanted)
         if self._reuse_prefix:
-            self.pool.record(job.pages, job.tokens, job.computed, job.computed + count)
-        job.computed += count
+            end = min(job.computed, job.settled)
+            self.pool.record(job.pages, job.tokens, job.published, end)
+            job.published = end
 
     def remove(self, job: Job) -> None:
         (self.running if job.pages else self.waiting).remove(job)
         self.pool.release(job.pages)
-        job.pages, job.computed = [], 0
+        job.pages, job.computed, job.published = [], 0, 0
 
     def _pages_for(self, job: Job) -> int:
         return -(-len(job.tokens) // self.pool.page_size)
+
+    def _decoding_span(self, job: Job, most_drafted: int) -> Span:
+        """A draft takes only pages that no job is waiting for."""
+        size = self.pool.page_size
+        spare_pages = 0 if self.waiting else self.pool.available
+        room = min(most_drafted, (len(job.pages) + spare_pages) * size - len(job.tokens))
+        draft = job.draft(room) if room > 0 else []
+        while len(job.pages) * size < len(job.tokens) + len(draft):
+            job.pages.append(self.pool.allocate())
+        return Span([job.tokens[-1], *draft], job.computed, job.pages, 1 + len(draft))
 
     def _grow_running(self) -> None:
         for job in list(self.running):
@@ -66,7 +83,7 @@ class Scheduler:
         if not self.waiting or len(self.running) >= most_running:
             return None
         job, pool = self.waiting[0], self.pool
-        matched, length = pool.longest_match(job.tokens[: job.first_wanted])
+        matched, length = pool.longest_match(job.tokens[: job.settled])
         whole, part = divmod(length, pool.page_size)
         shared, fresh = matched[:whole], self._pages_for(job) - whole
         if fresh + sum(map(pool.is_idle, shared)) > pool.available:
@@ -78,8 +95,8 @@ class Scheduler:
         job.pages = shared + [pool.allocate() for _ in range(fresh)]
         if part and matched[whole] != job.pages[whole]:
             self._copy_page(matched[whole], job.pages[whole], part)
-        job.computed = length - part
-        self.commit(job, part)
+        job.published = length - part
+        self.commit(job, length)
         return job
 
 

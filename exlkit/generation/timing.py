@@ -11,35 +11,36 @@ class Timing:
         self._cached_tokens = 0
         self._computed_tokens = 0
         self._prompt_seconds = 0.0
-        self._generated_tokens = 0
-        self._first_token = self._last_token = submitted
+        self._first_token: float | None = None
+        self._decode_seconds = 0.0
 
     def note_pass(self, start: int, tokens: int, began: float, ended: float) -> None:
         """A forward pass computed `tokens` positions from `start`."""
         if self._queue_seconds is None:
             self._queue_seconds, self._cached_tokens = began - self._submitted, start
-        if not self._generated_tokens:
+        if self._first_token is None:
             self._computed_tokens += tokens
             self._prompt_seconds += ended - began
 
     def note_token(self, now: float) -> None:
-        if not self._generated_tokens:
+        if self._first_token is None:
             self._first_token = now
-        self._generated_tokens += 1
-        self._last_token = now
+        self._decode_seconds = now - self._first_token
 
-    def metrics(self) -> Metrics:
-        generated, decode_seconds = self._generated_tokens, self._last_token - self._first_token
+    def metrics(self, generated: int, drafted: int = 0, accepted: int = 0) -> Metrics:
+        first, decode_seconds = self._first_token, self._decode_seconds
         return Metrics(
             prompt_tokens=self._prompt_tokens,
             cached_tokens=self._cached_tokens,
             generated_tokens=generated,
             queue_seconds=self._queue_seconds,
-            first_token_seconds=self._first_token - self._submitted if generated else None,
+            first_token_seconds=None if first is None else first - self._submitted,
             prompt_seconds=self._prompt_seconds,
             decode_seconds=decode_seconds,
             prompt_tokens_per_second=_rate(self._computed_tokens, self._prompt_seconds),
             decode_tokens_per_second=_rate(generated - 1, decode_seconds),
+            drafted_tokens=drafted,
+            accepted_tokens=accepted,
         )
 
 

@@ -3,22 +3,30 @@
 import logging
 import os
 import threading
+import time
 from collections.abc import Sequence
 from queue import SimpleQueue
 
+from exlkit.backends.protocol import Backend
 from exlkit.errors import ExlkitError
 from exlkit.generation.engine import Engine
 from exlkit.generation.jobs import Job
+
+# No step of any model that is worth serving takes this long.
+STUCK_SECONDS = 300
 
 _log = logging.getLogger(__name__)
 
 
 class Worker:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, draft_backend: Backend | None = None) -> None:
         self.engine = engine
+        self._backends = [engine.backend, *filter(None, [draft_backend])]
         self._inbox: SimpleQueue[Sequence[Job] | None] = SimpleQueue()  # None asks it to stop
         self._lock = threading.RLock()
         self._closed = False
+        self._step_began: float | None = None
+        self._failure: str | None = None
         self._process = os.getpid()
         self._thread = threading.Thread(target=self._serve, name="exlkit engine", daemon=True)
         self._thread.start()
@@ -34,8 +42,17 @@ class Worker:
                 raise ExlkitError("This model is closed. Load it again.")
             self._inbox.put(jobs)
 
+    def problem(self) -> str | None:
+        """Why requests may not be served just now. A failure stands until a step succeeds."""
+        began = self._step_began
+        if self._closed or not self._thread.is_alive():
+            return "The engine has stopped."
+        if began is not None and time.monotonic() - began > STUCK_SECONDS:
+            return f"The engine has been in one step for over {STUCK_SECONDS} seconds."
+        return self._failure
+
     def close(self) -> None:
-        """Cancels what is running, and returns when the backend has been released."""
+        """Cancels what is running, and returns when the backends have been released."""
         with self._lock:
             if not self._closed:
                 self._closed = True
@@ -50,7 +67,8 @@ class Worker:
                 self._step()
             self.engine.end_all(None)
         finally:
-            self.engine.backend.close()
+            for backend in self._backends:
+                backend.close()
 
     def _take_jobs(self) -> bool:
         while self.engine.is_idle or not self._inbox.empty():
@@ -61,12 +79,16 @@ class Worker:
         return True
 
     def _step(self) -> None:
+        self._step_began = time.monotonic()
         try:
             self.engine.step()
-        except ExlkitError as error:
-            self.engine.end_all(error)
+            self._failure = None
         except Exception as error:
-            _log.debug("The backend failed", exc_info=True)
-            failure = ExlkitError(f"The backend failed: {type(error).__name__}: {error}")
-            failure.__cause__ = error
+            failure = error
+            if not isinstance(error, ExlkitError):
+                _log.debug("The backend failed", exc_info=True)
+                failure = ExlkitError(f"The backend failed: {type(error).__name__}: {error}")
+                failure.__cause__ = error
+            self._failure = str(failure)
             self.engine.end_all(failure)
+        self._step_began = None

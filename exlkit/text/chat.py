@@ -15,11 +15,14 @@ from exlkit.text.template import ChatTemplate, Message
 from exlkit.text.tokenizer import TokenTable, checked_text
 from exlkit.text.vocabularies import any_of
 
+Tools = Sequence[Mapping[str, Any]] | None
+
 _log = logging.getLogger(__name__)
 
 _HOW_TO_OVERRIDE = (
     "Give one with chat_template (--chat-template FILE), or use a raw prompt (--raw)."
 )
+_NO_PARAMETERS = {"type": "object", "properties": {}}
 _REPLY = "Probe reply"
 _TWO_TURNS = [{"role": "user", "content": "Probe"}, {"role": "assistant", "content": _REPLY}]
 
@@ -34,6 +37,9 @@ class Chat:
         self.source: str | None
         self.text: str | None
         self.source, self.text = _find_template(folder, table.config, override)
+        self.tool_text = None
+        if override is None:
+            _, self.tool_text = _find_template(folder, table.config, None, "tool_use")
         if self.text is not None:
             try:
                 self._template = ChatTemplate(self.text, table.named)
@@ -50,9 +56,16 @@ class Chat:
         token = any_of(candidates).match(after.lstrip())
         return self._table.id_of(token[0]) if found and token else None
 
-    def encode(self, messages: Sequence[Message]) -> list[int]:
+    def require_template(self) -> ChatTemplate:
+        if self._template is None:
+            raise ExlkitError(
+                self.problem or f"This model has no chat template. {_HOW_TO_OVERRIDE}"
+            )
+        return self._template
+
+    def encode(self, messages: Sequence[Message], tools: Tools = None) -> list[int]:
         """Only the template can produce control tokens. Spelt in a message, they stay text."""
-        messages = [_checked(index, message) for index, message in enumerate(messages)]
+        messages = [checked_message(index, message) for index, message in enumerate(messages)]
         literal = self._literal
         typed: list[str] = []
 
@@ -60,19 +73,19 @@ class Chat:
             typed.append(match[0])
             return f"{literal.nonce}{len(typed) - 1:09}"
 
-        masked = _map_strings(messages, lambda text: literal.pattern.sub(hide, text))
-        text = checked_text(self._render(masked))
+        try:
+            masked = _map_strings([messages, tools], lambda text: literal.pattern.sub(hide, text))
+        except RecursionError:
+            raise ExlkitError("The messages are nested too deeply, or hold themselves.") from None
+        text = checked_text(self._render(*masked))
         if not typed:
             return self._table.encode(text)
         text = literal.pattern.sub(lambda match: literal.alias(match[0]), text)
         text = re.sub(rf"{literal.nonce}(\d{{9}})", lambda match: typed[int(match[1])], text)
         return literal.encode(text)
 
-    def _render(self, messages: list[Message]) -> str:
-        if self._template is None:
-            raise ExlkitError(
-                self.problem or f"This model has no chat template. {_HOW_TO_OVERRIDE}"
-            )
+    def _render(self, messages: list[Message], tools: Tools) -> str:
+        template = self.require_template()
         if messages[0]["role"] == "system" and not self._takes_system:
             if len(messages) < 2 or messages[1]["role"] != "user":
                 raise ExlkitError(
@@ -84,7 +97,28 @@ class Chat:
             )
             system, user, *rest = messages
             messages = [{**user, "content": f"{system['content']}\n\n{user['content']}"}, *rest]
-        return self._template.render(messages)
+        if not tools:
+            return template.render(messages)
+        if not self.lists_tools:
+            raise ExlkitError(
+                f"The template in {self.source} would leave the tools out. "
+                "Describe them in a message, or use a template that lists tools."
+            )
+        return (self._tool_template or template).render(messages, tools)
+
+    @cached_property
+    def _tool_template(self) -> ChatTemplate | None:
+        return None if self.tool_text is None else ChatTemplate(self.tool_text, self._table.named)
+
+    @cached_property
+    def lists_tools(self) -> bool:
+        described = {"name": "probe_tool", "description": "Probe", "parameters": _NO_PARAMETERS}
+        try:
+            template = self._tool_template or self._template
+            tools = [{"type": "function", "function": described}]
+            return template is not None and "probe_tool" in template.render(_TWO_TURNS[:1], tools)
+        except ExlkitError:
+            return False
 
     def _probe(self, messages: Sequence[Message]) -> str:
         if self._template is None:
@@ -113,14 +147,17 @@ class Chat:
 
 
 def _find_template(
-    folder: Path, config: Fields, override: str | Path | None
+    folder: Path, config: Fields, override: str | Path | None, variant: str = "default"
 ) -> tuple[str, str] | tuple[None, None]:
     """The template's source and its text."""
     if override is not None:
         if isinstance(override, str) and ("{{" in override or "{%" in override):
             return "chat_template", override
         return os.fspath(override), read_text(Path(override))
-    for name in ("chat_template.jinja", "additional_chat_templates/default.jinja"):
+    is_default = variant == "default"
+    for name in ["chat_template.jinja"] * is_default + [
+        f"additional_chat_templates/{variant}.jinja"
+    ]:
         if (folder / name).exists():
             return name, read_text(folder / name)
     for name in (config.file_name, "chat_template.json", "processor_config.json"):
@@ -128,14 +165,13 @@ def _find_template(
         entry = file.get("chat_template")
         if isinstance(entry, list) and all(isinstance(one, dict) for one in entry):
             entry = {str(one.get("name")): one.get("template") for one in entry}
-        if isinstance(entry, dict):
-            entry = entry.get("default")
+        entry = entry.get(variant) if isinstance(entry, dict) else is_default and entry
         if isinstance(entry, str) and entry:
             return file.file_name, entry
     return None, None
 
 
-def _checked(index: int, message: object) -> Message:
+def checked_message(index: int, message: object) -> Message:
     """The message, with its content as one string."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise ExlkitError(

@@ -57,5 +57,4 @@ class LiteralEncoder:
 
     @cached_property
     def _single_bytes(self) -> dict[int, int]:
-        pieces = ((token, self._table.token_bytes(token)) for token in sorted(self._table.ids()))
-        return {data[0]: token for token, data in pieces if len(data) == 1}
+        return {data[0]: token for token, data in self._table.all_bytes.items() if len(data) == 1}

@@ -45,6 +45,15 @@ class StopMatcher:
         held, self._held, self._state = self._held, "", 0
         return held
 
+    def scan(self, text: str) -> tuple[int, bool]:
+        """Where the first stop begins and True, or else where one may yet begin. Keeps no state."""
+        state = 0
+        for end, character in enumerate(text, 1):
+            state = self._advance(state, character)
+            if (stop := self._longest_stop[state]) is not None:
+                return end - len(stop), True
+        return len(text) - self._length[state], False
+
     def _add(self, stop: str) -> None:
         state = 0
         for character in stop:

@@ -60,6 +60,11 @@ class TokenTable:
         return self.vocabulary.piece_bytes(self.spelling(token) or "")
 
     @cached_property
+    def all_bytes(self) -> dict[int, bytes]:
+        """Of every token but the special ones."""
+        return {n: self.token_bytes(n) for n in sorted(self.ids()) if n not in self.special_ids}
+
+    @cached_property
     def encode(self) -> Encoder:
         """Reads added tokens wherever they are spelt, and adds no BOS."""
         return self.vocabulary.encoder(list(self.added.values()))

@@ -1,5 +1,6 @@
 """transformers on the CPU, with random float32 weights in the model's shape."""
 
+import inspect
 import time
 
 from exlkit.checkpoint.folder import Checkpoint
@@ -25,12 +26,14 @@ class Transformers:
 
     def run(self, case: Case, threads: int) -> float:
         torch, cache = self._torch, None
+        parameters = inspect.signature(self._model.forward).parameters
+        cache_name = "cache" if "cache" in parameters else "past_key_values"  # it was renamed
 
         def forward(count: int) -> None:
             nonlocal cache
             ids = torch.randint(self._model.config.vocab_size, (1, count))
-            output = self._model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
-            cache = output.past_key_values
+            output = self._model(ids, use_cache=True, logits_to_keep=1, **{cache_name: cache})
+            cache = getattr(output, cache_name)
 
         torch.set_num_threads(threads)
         with torch.inference_mode():

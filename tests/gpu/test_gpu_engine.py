@@ -15,7 +15,7 @@ from splits import GIB, split_in_two
 import exlkit
 from exlkit import ExlkitError
 from exlkit.backends.protocol import Span
-from exlkit.model import backend_of
+from exlkit.internals import backend_of
 from kernels_bench import gpu_check
 from kernels_bench.shapes import SHAPES
 from kernels_bench.synthetic import write_random_model
@@ -98,6 +98,22 @@ def test_quantised_cache(bits, error, load):
         assert results[0].metrics.cached_tokens == 279
         for result in results:
             assert_greedy(model, result, slack=10 * error)
+
+
+@pytest.mark.parametrize("drafting", [{"ngram_draft": True}, {"draft_model": GPTQ}], ids=list)
+def test_drafts_rewinds_and_grammars(drafting, load):
+    bias = {"logit_bias": dict.fromkeys([70, 71], 50)}  # so that it repeats itself
+    with load(GPTQ, **drafting) as model:
+        result = model.generate([5], max_tokens=40, **bias, **GREEDY)
+        scores = model.logits([5, *result.token_ids])[:-1, 70:72]
+        chosen = scores[np.arange(40), np.array(result.token_ids) - 70]
+        assert result.metrics.accepted_tokens > 0 and (scores.max(axis=1) - chosen).max() < 0.05
+        banned = model.tokenizer.decode(result.token_ids[3:6])
+        assert (
+            banned
+            not in model.generate([5], max_tokens=20, banned_strings=banned, **bias, **GREEDY).text
+        )
+        assert model.generate([5], choices=["yes", "no"]).text in ("yes", "no")
 
 
 def test_auto_picks_the_gpu_and_reports_each_one(caplog):

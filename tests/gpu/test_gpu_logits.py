@@ -23,7 +23,7 @@ from splits import split_in_two
 import exlkit
 from exlkit.checkpoint.rounding import round_to_exl2, round_to_gptq
 from exlkit.cli.main import main
-from exlkit.model import backend_of
+from exlkit.internals import backend_of
 
 IDS = random_ids(300)  # more than a page, and more than one call's logits
 FAMILIES = {

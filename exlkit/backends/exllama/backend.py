@@ -22,6 +22,7 @@ from exlkit.backends.exllama.plan import (
     MAX_LOGIT_ROWS,
     NOT_PARALLEL,
     PAGE_SIZE,
+    GpuShare,
     Planner,
     pass_tokens,
     size,
@@ -53,10 +54,14 @@ class ExllamaBackend:
         cache_bits: int,
         gpu_split: Sequence[float] | None,
         tensor_parallel: bool,
+        beside: Sequence[GpuShare],
         progress: bool,
     ) -> None:
         shape, planner = checkpoint.architecture, Planner(checkpoint, cache_bits)
         budgets = _budgets(gpu_split)
+        for share in beside:  # that model has not yet taken all that its passes will
+            unused = share.budget_bytes - share.total_bytes
+            budgets[share.device] = min(budgets[share.device], unused)
         capped = checkpoint.config.has("attn_logit_softcapping")
         if tensor_parallel:
             offered = [device for device, budget in enumerate(budgets) if budget > 0]

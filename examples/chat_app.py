@@ -1,0 +1,19 @@
+"""The least that a chat app needs. Run: python examples/chat_app.py [MODEL]
+
+Send the whole conversation each time. The model computes only what is new.
+"""
+
+import sys
+
+import exlkit
+
+messages = [{"role": "system", "content": "You are a concise assistant."}]
+with exlkit.load(sys.argv[1] if len(sys.argv) > 1 else None) as model:
+    print("Type a message, or Ctrl-D to leave.")
+    for line in sys.stdin:
+        messages.append({"role": "user", "content": line.strip()})
+        stream = model.stream(messages, max_tokens=100)
+        for chunk in stream:
+            print(chunk.text, end="", flush=True)
+        messages.append({"role": "assistant", "content": stream.result.text})
+        print(f"\n[{stream.result.metrics.cached_tokens} tokens came from the cache]")

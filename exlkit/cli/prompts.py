@@ -1,0 +1,60 @@
+"""How the commands that take text turn it into a prompt."""
+
+import argparse
+from collections.abc import Mapping
+from typing import Any
+
+from exlkit.cli import flags
+from exlkit.errors import ExlkitError
+from exlkit.generation.options import Options
+from exlkit.generation.requests import Prompt
+from exlkit.keywords import whole
+from exlkit.model import Model
+from exlkit.settings import Settings
+
+
+def add_arguments(parser: argparse.ArgumentParser, can_be_raw: bool = True) -> None:
+    parser.add_argument("-m", "--model", help=f"{flags.MODEL_HELP} (the starter model)")
+    if can_be_raw:
+        parser.add_argument(
+            "--raw",
+            action=argparse.BooleanOptionalAction,
+            help="continue the prompt as it is, with no chat template",
+        )
+    parser.add_argument("--system", metavar="TEXT", help="a system message")
+    flags.add_config(parser)
+    flags.add_keywords(parser, "generating", Options).add_argument(
+        "--stop-id",
+        dest="stop",
+        action="append",
+        type=flags.flag_type(whole(0)),
+        metavar="ID",
+        help="also end at this token id; may be repeated",
+    )
+    flags.add_keywords(parser, "loading", Settings)
+
+
+def check_raw(values: Mapping[str, Any]) -> None:
+    if values.get("raw") and values.get("system") is not None:
+        raise ExlkitError("A system message needs the chat template, so it cannot go with --raw.")
+
+
+def as_prompt(model: Model, text: str, values: Mapping[str, Any]) -> Prompt:
+    """A chat of one message, if the model has a template and `raw` is not set."""
+    check_raw(values)
+    system = values.get("system")
+    if values.get("raw") or (model.info.chat_template is None and system is None):
+        return text
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    return [*opening, {"role": "user", "content": text}]
+
+
+def describe_ending(reason: str) -> str:
+    endings = {
+        "eos": "the model ended its reply",
+        "stop": "a stop condition was met",
+        "length": "max_tokens was reached",
+        "context": "the context is full; raise -l for more",
+        "cancelled": "interrupted",
+    }
+    return f"finished: {reason} ({endings[reason]})"

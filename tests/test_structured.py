@@ -1,0 +1,107 @@
+import json
+import re
+
+import jsonschema
+import pydantic
+import pytest
+from helpers import GPTQ
+from schemas import SCHEMAS
+
+from exlkit import ExlkitError
+from exlkit.cli.main import main
+
+HOT = {"temperature": 1, "top_p": 1, "max_tokens": 300}
+
+
+@pytest.fixture(params=["model", "exl2_model"])
+def either(request):
+    return request.getfixturevalue(request.param)
+
+
+def test_every_reply_validates_in_one_batch_of_many_schemas(either):
+    jobs = [(schema, seed) for schema in SCHEMAS for seed in range(5)]
+    streams = [either.stream("JSON:", schema=schema, seed=seed, **HOT) for schema, seed in jobs]
+    for (schema, _), stream in zip(jobs, streams, strict=True):
+        assert stream.result.finish_reason == "eos"
+        jsonschema.validate(json.loads(stream.result.text), schema)
+
+
+def test_eos_waits_for_the_document_and_whitespace_is_bounded(model):
+    greedy_for_both = {2: 100} | dict.fromkeys(
+        model.tokenizer.encode(" ") + model.tokenizer.encode("\n"), 90
+    )
+    schema = {"type": "array", "items": {"type": "null"}, "minItems": 2, "maxItems": 2}
+    schema["x-guidance"] = {"whitespace_flexible": True}
+    result = model.generate("JSON:", schema=schema, logit_bias=greedy_for_both, **HOT)
+    assert (result.text, result.finish_reason) == ("[null, null]", "eos")
+
+
+def test_how_a_constrained_reply_ends(model):
+    assert model.generate("x", schema=SCHEMAS[0], max_tokens=3).finish_reason == "length"
+    assert model.generate("x", choices="a", max_tokens=1).finish_reason == "stop"
+    result = model.generate("x", choices="abc", ignore_eos=True)
+    assert (result.text, result.finish_reason) == ("abc", "stop")
+
+
+def test_regex_choices_and_grammars(either):
+    choices = ["yes", " no", 'a "b"\n', "<|im_end|>", "</s>", "🦙"]
+    assert {
+        either.generate("x", choices=choices, seed=s, temperature=99, top_p=1).text
+        for s in range(90)
+    } == set(choices)
+    for seed in range(5):
+        for constraint in (
+            {"regex": r"[0-9]{2}-(x|yy)"},
+            {"grammar": 'start: /[0-9]{2}/ "-" ("x" | "yy")'},
+            {"grammar": 'root ::= [0-9] [0-9] "-" ("x" | "yy")'},
+        ):
+            assert re.fullmatch(r"\d\d-(x|yy)", either.generate("x", seed=seed, **constraint).text)
+
+
+def test_banned_strings_rewind_the_grammar_too(model):
+    for seed in range(5):
+        text = model.generate("x", regex="[ab]{12}", banned_strings="aa", seed=seed).text
+        assert len(text) == 12 and "aa" not in text
+
+
+def test_a_pydantic_class(model):
+    class Pet(pydantic.BaseModel, extra="forbid"):
+        name: str = pydantic.Field(max_length=5)
+        legs: int = pydantic.Field(ge=0, le=8)
+
+    assert Pet.model_validate_json(model.generate("x", schema=Pet, **HOT).text).legs <= 8
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"schema": {"not": {"type": "null"}, "x-guidance": {"lenient": True}}}, "not"),
+        ({"schema": {"type": "string", "format": "colour"}}, "colour"),
+        ({"schema": {"$ref": "file:///absent.json"}}, "cannot be enforced"),
+        ({"schema": "{"}, "schema is"),
+        ({"regex": "("}, "This regex cannot be enforced"),
+        ({"grammar": "start: missing"}, "missing"),
+        ({"grammar": "root ::= ("}, "This grammar cannot be enforced"),
+        ({"choices": []}, "choices is empty"),
+        ({"regex": "a", "choices": ["a"]}, "only one"),
+    ],
+)
+def test_what_cannot_be_enforced_is_refused_before_generating(model, options, named):
+    with pytest.raises(ExlkitError, match=named):
+        model.stream("x", **options)
+
+
+def test_an_empty_mask_fails_only_its_request(model):
+    (token,) = model.tokenizer.encode("a")
+    stuck = model.stream("x", choices="a", logit_bias={token: float("-inf")})
+    assert model.generate("x", choices="a").text == "a"
+    with pytest.raises(ExlkitError, match="bans them all"):
+        list(stuck)
+
+
+def test_from_the_command_line(tmp_path, capsys):
+    (tmp_path / "schema.json").write_text(json.dumps(SCHEMAS[2]), encoding="utf-16")
+    for schema in (tmp_path / "schema.json", json.dumps(SCHEMAS[2])):
+        assert main(["generate", "-m", str(GPTQ), "--schema", str(schema), "Hi"]) == 0
+        jsonschema.validate(json.loads(capsys.readouterr().out), SCHEMAS[2])
