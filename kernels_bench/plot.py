@@ -31,7 +31,14 @@ def draw(results: Mapping[str, Any], path: Path) -> None:
                 point = x, side[f"avg_{unit}"], side[f"stddev_{unit}"]
                 curves[panel][f"{name} {variant}".strip()].append(point)
 
-    figure = check_plot(path).Figure(figsize=(4.2 * len(curves), 3.6), layout="constrained")
+    # A panel whose lines are all single points adds nothing beside one that has a curve.
+    varied = {
+        k: lines for k, lines in curves.items() if any(len(one) > 1 for one in lines.values())
+    }
+    curves = varied or curves
+    figure = check_plot(path).Figure(
+        figsize=(max(6.4, 4.2 * len(curves)), 3.8), layout="constrained"
+    )
     panels = zip(figure.subplots(1, len(curves), squeeze=False)[0], curves.items(), strict=True)
     for axes, ((title, x_label, y_label), lines) in panels:
         ticks = sorted({x for points in lines.values() for x, _, _ in points})
@@ -45,7 +52,7 @@ def draw(results: Mapping[str, Any], path: Path) -> None:
         axes.legend(fontsize="small", loc="best")
     model = results.get("model")
     subject = (
-        f"{model['name']}, {model['format']} {model['bits_per_weight']} bits; " if model else ""
+        f"{model['name']}, {model['format']} {model['bits_per_weight']} bits\n" if model else ""
     )
     figure.suptitle(
         f"{subject}{results['hardware']['cpu']}, {results['backend']}", fontsize="medium"

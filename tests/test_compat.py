@@ -106,7 +106,9 @@ def test_healing_banned_strings_and_probabilities(exl2_model):
     step = generator.stream_ex()
     best = torch.tensor(exl2_model.logits(ids[0])[-1, 259:]).topk(2)
     assert step["top_tokens"][0, 0, :2].tolist() == (best.indices + 259).tolist()
-    assert step["top_probs"][0, 0].tolist() == pytest.approx([*best.values.softmax(0), 0], 1e-4)
+    assert step["top_probs"][0, 0].tolist() == pytest.approx(
+        [*best.values.softmax(0).tolist(), 0], 1e-4
+    )
     assert step["probs"].shape == (1, 1) and step["probs"][0, 0] in step["top_probs"]
 
 

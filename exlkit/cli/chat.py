@@ -11,7 +11,7 @@ from exlkit.cli import flags, prompts
 from exlkit.cli.chatting.conversation import Conversation, Messages
 from exlkit.cli.chatting.display import reply_display
 from exlkit.cli.chatting.reading import read_messages
-from exlkit.cli.terminal import harmless
+from exlkit.cli.terminal import follow, harmless
 from exlkit.errors import ExlkitError, suggestion
 from exlkit.generation.options import Options
 from exlkit.internals import requests_of
@@ -134,13 +134,8 @@ class _Session:
         stream = self._model.stream(messages, **self._options)
         if dropped := self._chat.newly_dropped(first):
             _note(f"The context is full, so the oldest {dropped} messages were dropped.")
-        try:
-            with reply_display() as show:
-                for chunk in stream:
-                    show(chunk.text)
-        except KeyboardInterrupt:
-            stream.cancel()
-        result = stream.result
+        with reply_display() as show:
+            result = follow(stream, show)
         self._chat.commit([*turns, {"role": "assistant", "content": result.text}], first)
         if not self._quiet:
             ending = prompts.describe_ending(result.finish_reason)

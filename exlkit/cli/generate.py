@@ -7,7 +7,7 @@ import sys
 
 from exlkit.cli import flags, prompts
 from exlkit.cli.main import INTERRUPTED
-from exlkit.cli.terminal import write_reply
+from exlkit.cli.terminal import follow, write_reply
 from exlkit.errors import ExlkitError
 from exlkit.files import MAX_TEXT_BYTES, decode_text
 from exlkit.generation.options import Options
@@ -39,16 +39,9 @@ def run(arguments: argparse.Namespace) -> int:
             # The newline that ends a file is no part of a message.
             prompt = prompts.as_prompt(model, text.removesuffix("\n"), values)
         stream = model.stream(prompt, **options)
-        status = 0
-        try:
-            for chunk in stream:
-                if not arguments.json:
-                    write_reply(chunk.text)
-        except KeyboardInterrupt:
-            stream.cancel()
-            status = INTERRUPTED
-        _report(stream.result, arguments)
-    return status
+        result = follow(stream, (lambda _: None) if arguments.json else write_reply)
+        _report(result, arguments)
+    return INTERRUPTED if result.finish_reason == "cancelled" else 0
 
 
 def _read_stdin() -> str:

@@ -1,7 +1,12 @@
-"""Writes a model's text to stdout."""
+"""Brings a model's text to stdout, and lets Ctrl-C end it."""
 
 import re
+import signal
 import sys
+from collections.abc import Callable
+
+from exlkit.generation.results import Result
+from exlkit.generation.stream import Stream
 
 # Every control character but tab and newline. Without them no escape sequence can begin.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -21,3 +26,23 @@ def write_reply(text: str) -> None:
     """A pipe or a file gets the text exactly."""
     sys.stdout.write(harmless(text) if sys.stdout.isatty() else text)
     sys.stdout.flush()
+
+
+def follow(stream: Stream, show: Callable[[str], object]) -> Result:
+    """Shows a whole reply. Ctrl-C cancels it, and a second one interrupts as usual.
+
+    The first raises nothing, because a renderer or a finaliser might swallow the exception.
+    """
+
+    def cancel(*_: object) -> None:
+        signal.signal(signal.SIGINT, usual)
+        stream.cancel()
+
+    usual = signal.getsignal(signal.SIGINT)
+    signal.signal(signal.SIGINT, cancel)
+    try:
+        for chunk in stream:
+            show(chunk.text)
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    return stream.result

@@ -100,19 +100,21 @@ def test_quantised_cache(bits, error, load):
             assert_greedy(model, result, slack=10 * error)
 
 
-@pytest.mark.parametrize("drafting", [{"ngram_draft": True}, {"draft_model": GPTQ}], ids=list)
-def test_drafts_rewinds_and_grammars(drafting, load):
-    bias = {"logit_bias": dict.fromkeys([70, 71], 50)}  # so that it repeats itself
+@pytest.mark.parametrize(
+    ("drafting", "biases"),
+    [({"ngram_draft": True}, {70: 50, 71: 50}), ({"draft_model": GPTQ}, {})],  # the first repeats
+    ids=["ngram", "model"],
+)
+def test_drafts_rewinds_and_grammars(drafting, biases, load):
+    options = {"max_tokens": 40, "logit_bias": biases, **GREEDY}
     with load(GPTQ, **drafting) as model:
-        result = model.generate([5], max_tokens=40, **bias, **GREEDY)
-        scores = model.logits([5, *result.token_ids])[:-1, 70:72]
-        chosen = scores[np.arange(40), np.array(result.token_ids) - 70]
-        assert result.metrics.accepted_tokens > 0 and (scores.max(axis=1) - chosen).max() < 0.05
-        banned = model.tokenizer.decode(result.token_ids[3:6])
-        assert (
-            banned
-            not in model.generate([5], max_tokens=20, banned_strings=banned, **bias, **GREEDY).text
-        )
+        result = model.generate([5], **options)
+        scores = model.logits([5, *result.token_ids])[:-1]
+        scores[:, list(biases)] += 50
+        assert (scores.max(axis=1) - scores[np.arange(40), result.token_ids]).max() < 0.05
+        assert result.metrics.accepted_tokens > 0
+        banned = result.text[3:9]
+        assert banned not in model.generate([5], banned_strings=banned, **options).text
         assert model.generate([5], choices=["yes", "no"]).text in ("yes", "no")
 
 

@@ -28,12 +28,30 @@ def reply_display() -> Iterator[Callable[[str], None]]:
             print(flush=True)
         return
     console = Console()
-    with Live(console=console, auto_refresh=False, transient=True) as live:
+    with _no_echo(), Live(console=console, auto_refresh=False, transient=True) as live:
         view = _MarkdownView(console, live)
         try:
             yield view.add
         finally:
             view.finish()
+
+
+@contextmanager
+def _no_echo() -> Iterator[None]:
+    """An echoed key, ^C included, would move the cursor under the text that is being redrawn."""
+    if sys.platform == "win32" or sys.stdin.closed or not sys.stdin.isatty():
+        yield
+        return
+    import termios
+
+    usual = termios.tcgetattr(sys.stdin)
+    termios.tcsetattr(
+        sys.stdin, termios.TCSANOW, [*usual[:3], usual[3] & ~termios.ECHO, *usual[4:]]
+    )
+    try:
+        yield
+    finally:
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, usual)
 
 
 class _MarkdownView:
@@ -42,11 +60,11 @@ class _MarkdownView:
     def __init__(self, console: Console, live: Live) -> None:
         self._console, self._live = console, live
         self._open_text = ""
-        self._drawn = 0.0
+        self._next_draw = 0.0
 
     def add(self, text: str) -> None:
         self._open_text += text.replace("\r", "")
-        if time.monotonic() < self._drawn + _REDRAW_SECONDS:
+        if (began := time.monotonic()) < self._next_draw:
             return
         *whole_lines, last_line = self._open_text.split("\n")
         # A line still being written may yet turn out to belong to the block before it.
@@ -57,7 +75,8 @@ class _MarkdownView:
                 self._console.print(_joined([*finished, []]), end="")
         visible = self._lines(self._open_text)[-max(1, self._console.height - 2) :]
         self._live.update(_joined(visible), refresh=True)
-        self._drawn = time.monotonic()
+        # Drawing holds the GIL, so it gets a tenth of the time at most.
+        self._next_draw = began + max(_REDRAW_SECONDS, 10 * (time.monotonic() - began))
 
     def finish(self) -> None:
         self._live.update("")
