@@ -1,11 +1,21 @@
 """The one exception that users handle, and helpers for its messages."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class ExlkitError(Exception):
     """A file, an option or a request is wrong. The message says which, and what to do."""
+
+
+@contextmanager
+def blaming(subject: object) -> Iterator[None]:
+    """Puts the name of a file or an argument before any error's message."""
+    try:
+        yield
+    except ExlkitError as error:
+        raise ExlkitError(f"{subject}: {error}") from None
 
 
 def shown(value: object, limit: int = 80) -> str:

@@ -29,6 +29,7 @@ class ModelInfo:
 
     path: str
     architecture: str
+    takes_images: bool
     format: str  # exl2, gptq, awq or float
     bits_per_weight: float  # of the layers' linears, with their scales and indexes
     layers: int
@@ -109,7 +110,8 @@ def _describe(checkpoint: Checkpoint, chat: Chat, settings: Settings) -> ModelIn
         )
     return ModelInfo(
         path=str(checkpoint.folder),
-        architecture=shape.name,
+        architecture=checkpoint.vision.name if checkpoint.vision else shape.name,
+        takes_images=checkpoint.vision is not None,
         format=weights.format,
         bits_per_weight=round(weights.bits_per_weight, 2),
         layers=shape.layers,

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from exlkit.backend_choice import start_backend
 from exlkit.backends.protocol import Backend
 from exlkit.checkpoint.folder import Checkpoint
-from exlkit.errors import ExlkitError, shown
+from exlkit.errors import ExlkitError, blaming, shown
 from exlkit.generation.drafts import Guesser, ModelGuesser, NgramGuesser
 from exlkit.generation.engine import Engine
 from exlkit.generation.generating import Generation
@@ -27,6 +27,7 @@ from exlkit.info import ModelInfo, ModelName, open_model
 from exlkit.keywords import from_keywords
 from exlkit.settings import Settings
 from exlkit.text.tokenizer import Tokenizer
+from exlkit.vision.encoder import ImageEncoder
 
 _log = logging.getLogger(__name__)
 
@@ -55,6 +56,9 @@ def load(model: ModelName = None, **settings: Any) -> "Model":
     new_guesser: Callable[[], Guesser] | None = NgramGuesser if chosen.ngram_draft else None
     if draft is not None:
         new_guesser = partial(ModelGuesser, Engine(draft), info.vocab_size)
+    images = None
+    if vision := checkpoint.vision:
+        images = ImageEncoder(checkpoint, vision, info.context, chosen.image_options or {})
     requests = Requests(
         checkpoint.tokens,
         chat,
@@ -64,6 +68,8 @@ def load(model: ModelName = None, **settings: Any) -> "Model":
         chat_eos_ids=info.chat_eos_token_ids,
         defaults=info.sampling_defaults,
         new_guesser=new_guesser,
+        images=vision
+        and ImageEncoder(checkpoint, vision, info.context, chosen.image_options or {}),
     )
     return Model(info, requests, Worker(Engine(backend, chosen.reuse_prefix), draft))
 
@@ -114,10 +120,8 @@ class Model:
             raise ExlkitError(f"prompts is {shown(prompts)}, and should be a list of prompts.")
         chosen, prepared = self._requests.options(options), []
         for index, prompt in enumerate(prompts):
-            try:
+            with blaming(f"prompts[{index}]"):
                 prepared.append(self._prepare(prompt, chosen))
-            except ExlkitError as error:
-                raise ExlkitError(f"prompts[{index}]: {error}") from None
         try:
             self._worker.submit([job for job, _ in prepared])
             return [stream.result for _, stream in prepared]
@@ -141,6 +145,8 @@ class Model:
     def close(self) -> None:
         """Cancels every request and frees the weights."""
         self._close()
+        if self._requests.images:
+            self._requests.images.close()
 
     def __enter__(self) -> Self:
         return self

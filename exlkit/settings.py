@@ -1,7 +1,8 @@
 """The keywords of `load`."""
 
+import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,11 @@ from exlkit.keywords import SWITCH, Kind, check_keywords, keyword, number, one_o
 def _accept_text_or_path(value: Any) -> str | Path:
     require(isinstance(value, str | os.PathLike) and bool(os.fspath(value)))
     return value if isinstance(value, str) else Path(value)
+
+
+def _accept_table(value: Any) -> dict[str, Any]:
+    require(isinstance(value, Mapping) and all(isinstance(key, str) for key in value))
+    return dict(value)
 
 
 def _accept_split(value: Any) -> str | tuple[float, ...]:
@@ -27,6 +33,7 @@ _GIB = number("GiB", lambda value: 0 <= value < 1e6)
 _SPLIT = Kind("auto, or the GiB to use on each GPU, such as 20,24", _accept_split, str, "GIB,...")
 _TOKENS = whole(2, 1 << 24)
 _FACTOR = number("a number from 0.01 to 10000", lambda value: 0.01 <= value <= 10000)
+_TABLE = Kind("a table, or a JSON object", _accept_table, json.loads, "JSON")
 _MODEL = Kind("a folder or a hub name", _accept_text_or_path, str, "MODEL")
 _TEMPLATE = Kind("Jinja text, or the path of a file of it", _accept_text_or_path, str, "FILE")
 
@@ -55,6 +62,9 @@ class Settings:
     chat_template: str | Path | None = keyword(_TEMPLATE, "use this template, not the model's")
     ngram_draft: bool = keyword(SWITCH, "draft tokens from repeats in the context", default=False)
     draft_model: str | Path | None = keyword(_MODEL, "draft tokens with this smaller model")
+    image_options: Mapping[str, Any] | None = keyword(
+        _TABLE, "settings for the image processor, such as max_pixels"
+    )
     threads: int | None = keyword(whole(1, 1024), "CPU threads (one a core)", short="-t")
     quantize_head: bool = keyword(
         SWITCH, "on the CPU, round a quantised model's float head to 8 bits (on)", default=True

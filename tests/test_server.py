@@ -221,7 +221,7 @@ def test_limits_and_wrong_routes(server):
         server.client.completions.create(prompt=[5] * 100_001, **SHORT)
     assert raised.value.code == "context_length_exceeded"
     assert ask(server, "/v1/completions", "", Content_Length="999999999")[0] == 413
-    assert ask(server, "/v1/completions", iter([b" " * 2**20] * 4 + [b" "]))[0] == 413
+    assert ask(server, "/v1/completions", iter([b" " * 2**20] * 32 + [b" "]))[0] == 413
     for path, status in [("/v1/embeddings", 404), ("/v1/completions", 405), ("/docs", 404)]:
         found, body = ask(server, path)
         assert found == status and path in body["error"]["message"]

@@ -16,6 +16,28 @@ class Span:
     start: int  # earlier positions are valid, later ones are not
     pages: Sequence[int]  # this sequence's page table
     logits: int  # rows wanted, for the last tokens
+    # Indexes into `tokens`, and the rows that replace their embeddings.
+    embeddings: tuple[NDArray[np.intp], NDArray[np.float32]] | None = None
+    # [token, RoPE pair], where M-RoPE makes them differ from the cache positions.
+    positions: NDArray[np.int32] | None = None
+
+    def part(self, first: int, end: int, logits: int) -> "Span":
+        embeddings = None
+        if self.embeddings is not None:
+            indexes, rows = self.embeddings
+            inside = (first <= indexes) & (indexes < end)
+            embeddings = (indexes[inside] - first, rows[inside]) if inside.any() else None
+        positions = None if self.positions is None else self.positions[first:end]
+        tokens = self.tokens[first:end]
+        return Span(tokens, self.start + first, self.pages, logits, embeddings, positions)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EncodedImage:
+    key: int  # of its pixels; negative, and so never a token id
+    rows: NDArray[np.float32]  # [image tokens, hidden size]
+    text: str  # what stands for it in a prompt
+    grid: tuple[int, int]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

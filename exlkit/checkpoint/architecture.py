@@ -151,7 +151,8 @@ def _identify(config: Fields) -> tuple[str, str]:
         raise ExlkitError(
             f"{config.source} describes {found}, which exlkit does not run. "
             f"It runs {_VERIFIED}, and on GPUs also "
-            f"{', '.join(name.removesuffix('ForCausalLM') for name in GPU_ONLY_FAMILIES)}."
+            f"{', '.join(name.removesuffix('ForCausalLM') for name in GPU_ONLY_FAMILIES)}. "
+            "With images it runs Qwen2-VL, Qwen2.5-VL, LLaVA and SmolVLM."
         )
     return names[0], model_type or FAMILIES[names[0]]
 

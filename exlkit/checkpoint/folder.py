@@ -6,6 +6,7 @@ from exlkit.checkpoint.architecture import read_architecture
 from exlkit.checkpoint.eos import eos_by_file
 from exlkit.checkpoint.rope import read_rope
 from exlkit.checkpoint.settings import read_quant_settings
+from exlkit.checkpoint.vision import split_config
 from exlkit.checkpoint.weights import Weights
 from exlkit.errors import ExlkitError
 from exlkit.files import Fields, unreadable
@@ -18,16 +19,22 @@ class Checkpoint:
         try:
             if not (folder / "config.json").exists():
                 raise _no_config(folder)
-            self.config = Fields.read(folder / "config.json")
+            self.whole_config = Fields.read(folder / "config.json")
+            self.config, self.vision = split_config(self.whole_config)  # the text model's own
             self.architecture = read_architecture(self.config)
             self.rope = read_rope(self.config)
-            settings = read_quant_settings(folder, self.config)
+            settings = read_quant_settings(folder, self.whole_config)
             self.weights = Weights(folder, self.architecture, settings)
             self.generation_config = Fields.read_if_present(folder / "generation_config.json")
             self.tokens = TokenTable(folder)
         except OSError as error:
             raise unreadable(folder, error) from None
-        self.eos_by_file = eos_by_file(self.config, self.generation_config, self.tokens)
+        if self.vision and sum(self.vision.rope_sections) not in (0, self.rope.dims // 2):
+            raise ExlkitError(
+                f"{self.config.source}: mrope_section is {list(self.vision.rope_sections)}, and "
+                f"should add up to {self.rope.dims // 2}, which is half of a head."
+            )
+        self.eos_by_file = eos_by_file(self.whole_config, self.generation_config, self.tokens)
 
 
 def _no_config(folder: Path) -> ExlkitError:

@@ -13,7 +13,8 @@ from exlkit.checkpoint import exl2, gptq
 from exlkit.checkpoint.architecture import EMBEDDING, HEAD, Architecture
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.checkpoint.rounding import round_to_exl2, round_to_gptq
-from exlkit.checkpoint.tensors import to_float32
+from exlkit.checkpoint.tensors import FLOATS, to_float32
+from exlkit.checkpoint.vision import tower_names
 from exlkit.checkpoint.writer import new_folder, write_json, write_tensors
 from exlkit.errors import ExlkitError
 from exlkit.progress import tracked
@@ -29,6 +30,7 @@ _KEPT_FILES = (
     "merges.txt",
     "chat_template.*",
     "generation_config.json",
+    "*processor_config.json",
     "LICENSE*",
     "NOTICE*",
 )
@@ -115,7 +117,7 @@ def quantize(source: Checkpoint, target: Path, recipe: Recipe, progress: bool) -
         for pattern in _KEPT_FILES:
             for path in filter(Path.is_file, source.folder.glob(pattern)):
                 shutil.copyfile(path, folder / path.name)
-        config = dict(source.config.values)
+        config = dict(source.whole_config.values)
         config |= {key: "float16" for key in ("dtype", "torch_dtype") if key in config}
         if recipe.format == "gptq":
             write_json(folder / "quantize_config.json", recipe.config())
@@ -137,15 +139,30 @@ def _tensors(
             )
         return values
 
+    def as_stored(module: str) -> str:
+        """A vision model keeps its text model under a prefix. A tied head has no name there yet."""
+        if entry := stored.entries.get(f"{module}.weight"):
+            return entry.stored_name.removesuffix(".weight")
+        is_nested = stored.entries[f"{EMBEDDING}.weight"].stored_name.startswith("language_model.")
+        return f"language_model.{module}" if is_nested else module
+
     plain = [f"{module}.weight" for module in (EMBEDDING, *source.architecture.all_norms())]
     round_to = round_to_exl2 if recipe.format == "exl2" else round_to_gptq
     for module, linear in tracked(list(source.weights.linears.items()), "Quantising", progress):
         bits = recipe.head_bits if module == HEAD else recipe.bits
         if bits is not None:
             rounded = round_to(checked(f"{linear.module}.weight"), bits, recipe.group_size)
-            yield from ((f"{module}.{suffix}", values) for suffix, values in rounded.items())
+            yield from (
+                (f"{as_stored(module)}.{suffix}", values) for suffix, values in rounded.items()
+            )
         elif linear.module == module:
             plain.append(f"{module}.weight")
         if f"{module}.bias" in stored:
             plain.append(f"{module}.bias")
-    yield from ((name, checked(name).astype(np.float16)) for name in plain)
+    plain += [
+        n
+        for n in tower_names(stored.entries)
+        if source.vision and stored.entries[n].dtype in FLOATS
+    ]
+    for name in plain:
+        yield stored.entries[name].stored_name, checked(name).astype(np.float16)

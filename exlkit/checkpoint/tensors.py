@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from exlkit.checkpoint.vision import plain_name
 from exlkit.errors import ExlkitError, shown
 from exlkit.files import Fields, refuse_placeholder, unreadable
 
@@ -28,6 +29,7 @@ _DTYPES = {"F16": "<f2", "BF16": "<u2", "F32": "<f4", "I16": "<i2", "I32": "<i4"
 @dataclass(frozen=True, slots=True)
 class Entry:
     path: Path
+    stored_name: str
     dtype: str
     shape: tuple[int, ...]
     start: int
@@ -164,7 +166,9 @@ def _read_header(path: Path) -> dict[str, Entry]:
     if not isinstance(header, dict):
         raise _not_safetensors(path, "its header is not a JSON object")
     header.pop("__metadata__", None)
-    entries = {name: _entry(path, name, fields, 8 + length) for name, fields in header.items()}
+    entries = {
+        plain_name(name): _entry(path, name, fields, 8 + length) for name, fields in header.items()
+    }
     if size < (needed := max((e.start + e.nbytes for e in entries.values()), default=0)):
         raise _cut_short(path, size, needed)
     return entries
@@ -177,7 +181,7 @@ def _entry(path: Path, name: str, fields: object, data_start: int) -> Entry:
         ):
             known = dtype in _DTYPES
             if not known or math.prod(shape) * np.dtype(_DTYPES[dtype]).itemsize == end - start:
-                return Entry(path, dtype, tuple(shape), data_start + start, end - start)
+                return Entry(path, name, dtype, tuple(shape), data_start + start, end - start)
     raise _not_safetensors(path, f"its entry for {shown(name)} is {shown(fields)}")
 
 

@@ -6,6 +6,7 @@ After a kill, the same command goes on from where it stopped.
 import argparse
 import dataclasses
 import logging
+import os
 from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -30,7 +31,7 @@ EXAMPLES = """\
 _KINDS = {field.name: field.metadata["kind"] for field in dataclasses.fields(Options)}
 # A flag may name a file for these. A cell may not.
 _GIVEN_AS_TEXT = ("schema", "grammar", "tools")
-_USED = {"prompt", "messages", "system", *_KINDS}
+_USED = {"prompt", "messages", "system", "image", "images", *_KINDS}
 
 _log = logging.getLogger(__name__)
 
@@ -113,16 +114,29 @@ def _start(model: Model, row: Row, values: dict[str, Any]) -> Stream:
 
     (prompt,) = given
     system = own.get("system", values.get("system"))
+    listed = [own[name] for name in ("image", "images") if name in own]
+    images = [one for value in listed for one in (value if isinstance(value, list) else [value])]
+    images = [_beside(values["input"], one) for one in images]
     if "prompt" in own and isinstance(prompt, str):
         if not prompt.strip():
             raise ExlkitError("Its prompt is empty.")
-        prompt = prompts.as_prompt(model, prompt, {"raw": values.get("raw"), "system": system})
+        prompt = prompts.as_prompt(
+            model, prompt, {"raw": values.get("raw"), "system": system}, images
+        )
+    elif images:
+        raise ExlkitError("Its image should be a part of one of its messages.")
     elif not isinstance(prompt, list):
         raise ExlkitError(f"It holds {shown(prompt)} where a prompt or a list of messages belongs.")
     elif system is not None and prompt and isinstance(prompt[0], dict):
         has_own = prompt[0].get("role") == "system"
         prompt = prompt if has_own else [{"role": "system", "content": system}, *prompt]
     return model.stream(prompt, **options)
+
+
+def _beside(source: Path, image: Any) -> Any:
+    """A relative path is looked for beside the input first."""
+    is_there = isinstance(image, str) and os.path.lexists(source.parent / image)
+    return source.parent / image if is_there else image
 
 
 def _record(row: Row, outcome: Stream | str) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from exlkit.cli import flags
-from exlkit.errors import ExlkitError
+from exlkit.errors import ExlkitError, blaming
 from exlkit.keywords import keyword_names
 from exlkit.progress import stderr_is_terminal
 from exlkit.settings import Settings
@@ -75,7 +75,7 @@ def _load_keywords(values: dict[str, Any]) -> dict[str, Any]:
 
 def read_suite(path: Path) -> dict[str, Any]:
     values = flags.read_toml(path, [*keyword_names(Suite), *_LOAD_KEYWORDS])
-    with flags.blaming(path):
+    with blaming(path):
         flags.pick({"shape": None if "model" in values else "tiny"} | values, Suite)
         _load_keywords(values)
     return flags.with_paths_beside(path, values)

@@ -1,6 +1,7 @@
 """Chats with a model. Type /help there for its commands."""
 
 import argparse
+import base64
 import dataclasses
 import os
 import sys
@@ -13,11 +14,13 @@ from exlkit.cli.chatting.display import reply_display
 from exlkit.cli.chatting.reading import read_messages
 from exlkit.cli.terminal import follow, harmless
 from exlkit.errors import ExlkitError, suggestion
+from exlkit.files import read_bytes
 from exlkit.generation.options import Options
 from exlkit.internals import requests_of
 from exlkit.keywords import keyword_names
 from exlkit.model import Model, load
 from exlkit.settings import Settings
+from exlkit.vision.images import open_image
 
 EXAMPLES = """\
   exlkit chat
@@ -28,6 +31,7 @@ _COMMANDS = {
     "/reset": "            forget the conversation, and keep the system prompt",
     "/retry": "            answer the last message again",
     "/set": " NAME VALUE   change an option, or system; with no value, unset it; alone, list them",
+    "/image": " FILE       show a picture with the next message",
     "/save": " FILE        write the conversation as JSON",
     "/load": " FILE        go on from a saved one",
     "/quit": "             leave (or Ctrl-D)",
@@ -66,6 +70,7 @@ class _Session:
         self, model: Model, options: dict[str, Any], conversation: Conversation, quiet: bool
     ) -> None:
         self._model, self._options, self._chat, self._quiet = model, options, conversation, quiet
+        self._images: list[str] = []
         self.had_error = False
 
     def handle(self, line: str) -> None:
@@ -75,7 +80,8 @@ class _Session:
                 self._obey(command, argument.strip())
             elif line.strip():
                 text = line[1:] if line.startswith("//") else line
-                self._answer([*self._chat.turns, {"role": "user", "content": text}])
+                self._answer([*self._chat.turns, prompts.user_message(text, self._images)])
+                self._images = []
         except ExlkitError as error:
             self.had_error = True
             print(f"error: {harmless(str(error))}", file=sys.stderr)
@@ -87,6 +93,7 @@ class _Session:
             _note("\n".join([*(name + text for name, text in _COMMANDS.items()), _KEYS]))
         elif command == "/reset":
             self._chat.clear()
+            self._images = []
             _note("The conversation is empty.")
         elif command == "/retry":
             asked = [index for index, turn in enumerate(self._chat.turns) if turn["role"] == "user"]
@@ -96,16 +103,27 @@ class _Session:
         elif command == "/set":
             name, _, value = argument.partition(" ")
             self._set(name.replace("-", "_"), value.strip())
-        elif command in ("/save", "/load"):
+        elif command in ("/save", "/load", "/image"):
             if not argument:
-                raise ExlkitError(f"{command} needs a file, as in {command} chat.json.")
+                raise ExlkitError(f"{command} needs a file, as in {command} FILE.")
             path = Path(os.path.expanduser(argument.strip("\"'")))  # noqa: PTH111
+            if command == "/image":
+                self._attach(path)
+                return
             (self._chat.save if command == "/save" else self._chat.load)(path)
             _note(
                 f"{'Saved' if command == '/save' else 'Loaded'} {len(self._chat.turns)} messages."
             )
         else:
             raise ExlkitError(f"There is no command {command}. {suggestion(command, _COMMANDS)}")
+
+    def _attach(self, path: Path) -> None:
+        """As a data URL, so that the chat outlives the file."""
+        if not self._model.info.takes_images:
+            raise ExlkitError("This model reads only text.")
+        image = open_image(path)
+        self._images.append(f"data:image/*;base64,{base64.b64encode(read_bytes(path)).decode()}")
+        _note(f"{path.name} ({image.width} x {image.height}) will go with your next message.")
 
     def _set(self, name: str, text: str) -> None:
         fields = {field.name: field for field in dataclasses.fields(Options)}
@@ -125,11 +143,11 @@ class _Session:
 
     def _answer(self, turns: Messages) -> None:
         """The conversation changes only once there is a reply."""
-        context, encode = self._model.info.context, requests_of(self._model).chat.encode
+        context, encode = self._model.info.context, requests_of(self._model).encode
         room = min(self._options.get("max_tokens", _REPLY_ROOM), context // 4)
         tools = self._options.get("tools")
         messages, first = self._chat.fitted(
-            turns, lambda sent: len(encode(sent, tools)) + room <= context
+            turns, lambda sent: len(encode(sent, tools)[0]) + room <= context
         )
         stream = self._model.stream(messages, **self._options)
         if dropped := self._chat.newly_dropped(first):

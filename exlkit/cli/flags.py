@@ -4,12 +4,11 @@ import argparse
 import dataclasses
 import os
 import tomllib
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from exlkit.errors import ExlkitError, shown, suggestion
+from exlkit.errors import ExlkitError, blaming, shown, suggestion
 from exlkit.files import read_text
 from exlkit.generation.options import CONSTRAINTS, Options
 from exlkit.keywords import SWITCH, TEXT, Kind, keyword_names
@@ -89,14 +88,6 @@ def pick(values: dict[str, Any], cls: Any) -> dict[str, Any]:
     picked = {name: values[name] for name in keyword_names(cls) if name in values}
     cls(**picked)
     return picked
-
-
-@contextmanager
-def blaming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except ExlkitError as error:
-        raise ExlkitError(f"{path}: {error}") from None
 
 
 def read_toml(path: Path, known: Collection[str]) -> dict[str, Any]:

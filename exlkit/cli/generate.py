@@ -24,6 +24,9 @@ EXAMPLES = """\
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", nargs="?", help="read from stdin when absent")
     parser.add_argument("--json", action="store_true", help="print the whole result as JSON")
+    parser.add_argument(
+        "--image", action="append", default=[], metavar="FILE", help="show it too; may be repeated"
+    )
     prompts.add_arguments(parser)
 
 
@@ -34,10 +37,10 @@ def run(arguments: argparse.Namespace) -> int:
     text = _read_stdin() if arguments.prompt is None else arguments.prompt
 
     with load(values.get("model"), **settings) as model:
-        prompt = prompts.as_prompt(model, text, values)
+        prompt = prompts.as_prompt(model, text, values, arguments.image)
         if arguments.prompt is None and not isinstance(prompt, str):
             # The newline that ends a file is no part of a message.
-            prompt = prompts.as_prompt(model, text.removesuffix("\n"), values)
+            prompt = prompts.as_prompt(model, text.removesuffix("\n"), values, arguments.image)
         stream = model.stream(prompt, **options)
         result = follow(stream, (lambda _: None) if arguments.json else write_reply)
         _report(result, arguments)

@@ -1,7 +1,7 @@
 """How the commands that take text turn it into a prompt."""
 
 import argparse
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from exlkit.cli import flags
@@ -11,6 +11,7 @@ from exlkit.generation.requests import Prompt
 from exlkit.keywords import whole
 from exlkit.model import Model
 from exlkit.settings import Settings
+from exlkit.text.messages import joined
 
 
 def add_arguments(parser: argparse.ArgumentParser, can_be_raw: bool = True) -> None:
@@ -39,14 +40,23 @@ def check_raw(values: Mapping[str, Any]) -> None:
         raise ExlkitError("A system message needs the chat template, so it cannot go with --raw.")
 
 
-def as_prompt(model: Model, text: str, values: Mapping[str, Any]) -> Prompt:
+def as_prompt(
+    model: Model, text: str, values: Mapping[str, Any], images: Sequence[Any] = ()
+) -> Prompt:
     """A chat of one message, if the model has a template and `raw` is not set."""
     check_raw(values)
     system = values.get("system")
-    if values.get("raw") or (model.info.chat_template is None and system is None):
+    if images and values.get("raw"):
+        raise ExlkitError("An image needs the chat template, so it cannot go with --raw.")
+    if values.get("raw") or (model.info.chat_template is None and system is None and not images):
         return text
     opening = [] if system is None else [{"role": "system", "content": system}]
-    return [*opening, {"role": "user", "content": text}]
+    return [*opening, user_message(text, images)]
+
+
+def user_message(text: str, images: Sequence[Any]) -> dict[str, Any]:
+    parts = [{"type": "image", "image": image} for image in images]
+    return {"role": "user", "content": joined(parts, text)}
 
 
 def describe_ending(reason: str) -> str:

@@ -13,6 +13,7 @@ from exlkit.generation.bans import BanGuard
 from exlkit.generation.drafts import Drafter
 from exlkit.generation.jobs import Job
 from exlkit.generation.options import Options
+from exlkit.generation.pictures import Pictures
 from exlkit.generation.reply import Reply
 from exlkit.generation.results import Chunk, FinishReason, Result, TokenLogprob
 from exlkit.generation.sampler import Sampler
@@ -54,8 +55,9 @@ class Generation(Job):
         healing: Healing | None = None,
         constraint: "Constraint | None" = None,
         drafter: Drafter | None = None,
+        pictures: Pictures | None = None,
     ) -> None:
-        super().__init__(list(prompt))
+        super().__init__(list(prompt), pictures)
         self._prompt_length = self._released = len(prompt)
         self._sampler, self._reply, self._emit = sampler, reply, emit
         self._healing, self._constraint, self._drafter = healing, constraint, drafter
@@ -65,7 +67,9 @@ class Generation(Job):
         self._guard = BanGuard(options.banned_strings) if any(options.banned_strings) else None
         self._blocked: dict[int, list[int]] = {}  # tokens that began a banned string, by position
         self._logprobs: list[TokenLogprob] | None = None if options.logprobs is None else []
-        self._timing = Timing(len(prompt), time.perf_counter())
+        self._timing = Timing(
+            len(prompt), time.perf_counter(), pictures.seconds if pictures else 0.0
+        )
         self._texts: list[str] = []
         self._reason: FinishReason | None = None
         self.pause_every: int | None = None

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from exlkit.backends.protocol import Span
+from exlkit.generation.pictures import Pictures
 
 
 class Job(ABC):
@@ -15,8 +16,8 @@ class Job(ABC):
     Other threads may set `cancelled`. All else belongs to the engine's thread.
     """
 
-    def __init__(self, tokens: list[int]) -> None:
-        self.tokens = tokens
+    def __init__(self, tokens: list[int], pictures: Pictures | None = None) -> None:
+        self.tokens, self._pictures = tokens, pictures
         self.computed = 0  # positions whose keys and values are in `pages`
         self.published = 0  # positions that other jobs may take from there
         self.pages: list[int] = []
@@ -31,6 +32,19 @@ class Job(ABC):
     def settled(self) -> int:
         """The positions that this job will never write again. Only those can be shared."""
         return self.first_wanted
+
+    @property
+    def cache_keys(self) -> list[int]:
+        """Two jobs have the same keys and values for as far as these agree."""
+        return self._pictures.cache_keys(self.tokens) if self._pictures else self.tokens
+
+    def span(self, tokens: list[int], logits: int) -> Span:
+        """For the next positions to compute."""
+        if self._pictures is None:
+            return Span(tokens, self.computed, self.pages, logits)
+        extent = self.computed, self.computed + len(tokens)
+        images = self._pictures.embeddings(*extent), self._pictures.positions(*extent)
+        return Span(tokens, self.computed, self.pages, logits, *images)
 
     def draft(self, most: int) -> list[int]:
         """Guesses at the tokens that follow, to be checked in the same pass."""
@@ -48,8 +62,10 @@ class Job(ABC):
 class Scoring(Job):
     """Collects the logits of every position."""
 
-    def __init__(self, tokens: list[int], vocab_size: int) -> None:
-        super().__init__(tokens)
+    def __init__(
+        self, tokens: list[int], vocab_size: int, pictures: Pictures | None = None
+    ) -> None:
+        super().__init__(tokens, pictures)
         self.logits: Future[NDArray[np.float32]] = Future()
         self._rows = np.empty((len(tokens), vocab_size), np.float32)
         self._scored = 0

@@ -1,5 +1,6 @@
 """Checks a prompt and its options against a model, and makes the job for them."""
 
+import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
@@ -10,10 +11,12 @@ from exlkit.errors import ExlkitError, shown
 from exlkit.generation.drafts import Drafter, Guesser
 from exlkit.generation.generating import Event, Generation, Healing
 from exlkit.generation.options import CONSTRAINTS, Options
+from exlkit.generation.pictures import ImageSource, Pictures
 from exlkit.generation.reply import Reply
 from exlkit.generation.sampler import Sampler
 from exlkit.keywords import from_keywords, is_whole
-from exlkit.text.chat import Chat
+from exlkit.text.chat import Chat, Tools
+from exlkit.text.messages import as_parts, checked_message, images_of
 from exlkit.text.template import Message
 from exlkit.text.tokenizer import Tokenizer, TokenTable
 
@@ -21,6 +24,9 @@ if TYPE_CHECKING:
     from exlkit.generation.grammar import Grammars
 
 Prompt = str | Sequence[int] | Sequence[Message]
+
+# Text far beyond what could fit is refused before it is tokenised, which takes time and memory.
+_SPARE_CHARACTERS, _CHARACTERS_A_TOKEN = 1_000_000, 16
 
 
 class PromptTooLongError(ExlkitError):
@@ -39,8 +45,9 @@ class Requests:
         chat_eos_ids: Collection[int],
         defaults: Mapping[str, float],
         new_guesser: Callable[[], Guesser] | None,
+        images: ImageSource | None,
     ) -> None:
-        self.table, self.chat = table, chat
+        self.table, self.chat, self.images = table, chat, images
         self._vocab_size, self._context, self._defaults = vocab_size, context, defaults
         self._eos_ids, self._chat_eos_ids = eos_ids, chat_eos_ids
         self._new_guesser = new_guesser
@@ -56,9 +63,9 @@ class Requests:
         return options
 
     def job(self, prompt: Prompt, options: Options, emit: Callable[[Event], None]) -> Generation:
-        tokens, is_chat = self._encode(prompt, options)
+        tokens, pictures = self.encode(prompt, options.tools)
         self.check_length(tokens, room=1)
-        eos_ids = self._chat_eos_ids if is_chat else self._eos_ids
+        eos_ids = self._chat_eos_ids if _is_chat(prompt) else self._eos_ids
         healing = self._heal(tokens) if options.token_healing else None
         constraint = None
         if any(getattr(options, name) is not None for name in CONSTRAINTS):
@@ -76,6 +83,7 @@ class Requests:
             emit=emit,
             healing=healing,
             constraint=constraint,
+            pictures=pictures,
             drafter=Drafter(self._new_guesser()) if self._new_guesser else None,
         )
 
@@ -104,26 +112,78 @@ class Requests:
 
     def healed_bytes(self, tokens: Sequence[int]) -> bytes:
         """Those of the last token, unless it is special or the only one."""
-        return self.table.all_bytes.get(tokens[-1], b"") if len(tokens) > 1 else b""
+        if len(tokens) < 2 or (self.images and tokens[-1] == self.images.token_id):
+            return b""
+        return self.table.all_bytes.get(tokens[-1], b"")
 
-    def _encode(self, prompt: Any, options: Options) -> tuple[list[int], bool]:
-        is_chat = (
-            isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
-        )
-        if options.tools and not is_chat:
+    def encode(self, prompt: Any, tools: Tools = None) -> tuple[list[int], Pictures | None]:
+        if _is_chat(prompt):
+            return self._encode_chat(prompt, tools)
+        if tools:
             raise ExlkitError(
                 "tools are listed by the chat template, so the prompt must be a chat."
             )
-        if is_chat:
-            prompt = self.chat.encode(prompt, options.tools)
-        elif isinstance(prompt, str):
+        if isinstance(prompt, str):
+            self._check_size(len(prompt))
             prompt = Tokenizer(self.table).encode(prompt)
         elif not (isinstance(prompt, list | tuple | range) or hasattr(prompt, "tolist")):
             raise ExlkitError(
                 f"The prompt is {shown(prompt)}, and should be a string, a list of token ids or "
                 "a list of messages."
             )
-        return self.checked_ids(prompt, "The prompt"), is_chat
+        tokens = self.checked_ids(prompt, "The prompt")
+        if self.images and self.images.token_id in tokens:
+            raise self._no_image()
+        return tokens, None
+
+    def _encode_chat(self, prompt: Any, tools: Tools) -> tuple[list[int], Pictures | None]:
+        messages = [checked_message(index, message) for index, message in enumerate(prompt)]
+        texts = [part.get("text", "") for one in messages for part in as_parts(one["content"])]
+        self._check_size(sum(map(len, texts)))
+        sources = images_of(messages)
+        if self.images is None:
+            if sources:
+                raise ExlkitError("This model reads only text, and a message has an image.")
+            return self.checked_ids(self.chat.encode(messages, tools), "The prompt"), None
+
+        placeholder = self.table.spelling(self.images.token_id) or "\0"
+        if any(placeholder in text for text in texts):
+            raise self._no_image()
+        began = time.perf_counter()
+        images = [self.images.encode(source) for source in sources]
+        seconds = time.perf_counter() - began
+
+        def expand(text: str) -> str:
+            first, *rest = text.split(placeholder)
+            if len(rest) != len(images):
+                raise ExlkitError(
+                    f"The template in {self.chat.source} wrote {len(rest)} image placeholders for "
+                    f"{len(images)} images, so the model would not see them all. Many templates "
+                    "take images only from user messages."
+                )
+            return first + "".join(
+                one.text + after for one, after in zip(images, rest, strict=True)
+            )
+
+        tokens = self.checked_ids(self.chat.encode(messages, tools, expand), "The prompt")
+        # LLaVA's templates write no BOS, and leave it to the processor's tokenizer.
+        if self.table.prefix_id is not None and tokens[:1] != [self.table.prefix_id]:
+            tokens.insert(0, self.table.prefix_id)
+        return tokens, Pictures(tokens, images, self.images, seconds) if images else None
+
+    def _no_image(self) -> ExlkitError:
+        assert self.images is not None
+        return ExlkitError(
+            f"The prompt has the placeholder {self.table.spelling(self.images.token_id)} with no "
+            'image. Remove it, and give a message a part like {"type": "image", "image": PATH}.'
+        )
+
+    def _check_size(self, characters: int) -> None:
+        if characters > (limit := _SPARE_CHARACTERS + _CHARACTERS_A_TOKEN * self._context):
+            raise PromptTooLongError(
+                f"The prompt has {characters:,} characters, and the limit for a context of "
+                f"{self._context} tokens is {limit:,}. Shorten it, or load with a larger context."
+            )
 
     def _heal(self, tokens: list[int]) -> Healing | None:
         """Takes the last token off."""
@@ -151,3 +211,7 @@ class Requests:
         from exlkit.generation.grammar import Grammars
 
         return Grammars(self.table, self._vocab_size, self._chat_eos_ids)
+
+
+def _is_chat(prompt: object) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)

@@ -37,6 +37,7 @@ class Metrics:
     decode_seconds: float  # from the first token to the last
     prompt_tokens_per_second: float | None  # of the tokens computed
     decode_tokens_per_second: float | None
+    image_seconds: float = 0.0  # opening and encoding them, which comes before submission
     drafted_tokens: int = 0
     accepted_tokens: int = 0
 
@@ -46,6 +47,8 @@ class Metrics:
             f"prompt {_count(self.prompt_tokens)}{cached}{_rate(self.prompt_tokens_per_second)}",
             f"reply {_count(self.generated_tokens)}{_rate(self.decode_tokens_per_second)}",
         ]
+        if self.image_seconds:
+            parts.insert(0, f"images {self.image_seconds:.2f} s")
         if self.drafted_tokens:
             parts.append(f"{self.accepted_tokens} of {self.drafted_tokens} drafted tokens accepted")
         if self.first_token_seconds is not None:

@@ -47,7 +47,7 @@ class Scheduler:
         job.computed = min(written, job.first_wanted)
         if self._reuse_prefix:
             end = min(job.computed, job.settled)
-            self.pool.record(job.pages, job.tokens, job.published, end)
+            self.pool.record(job.pages, job.cache_keys, job.published, end)
             job.published = end
 
     def remove(self, job: Job) -> None:
@@ -66,7 +66,7 @@ class Scheduler:
         draft = job.draft(room) if room > 0 else []
         while len(job.pages) * size < len(job.tokens) + len(draft):
             job.pages.append(self.pool.allocate())
-        return Span([job.tokens[-1], *draft], job.computed, job.pages, 1 + len(draft))
+        return job.span([job.tokens[-1], *draft], 1 + len(draft))
 
     def _grow_running(self) -> None:
         for job in list(self.running):
@@ -83,7 +83,7 @@ class Scheduler:
         if not self.waiting or len(self.running) >= most_running:
             return None
         job, pool = self.waiting[0], self.pool
-        matched, length = pool.longest_match(job.tokens[: job.settled])
+        matched, length = pool.longest_match(job.cache_keys[: job.settled])
         whole, part = divmod(length, pool.page_size)
         shared, fresh = matched[:whole], self._pages_for(job) - whole
         if fresh + sum(map(pool.is_idle, shared)) > pool.available:
@@ -103,4 +103,4 @@ class Scheduler:
 def _next_span(job: Job, budget: int) -> Span:
     start, end = job.computed, min(len(job.tokens), job.computed + budget)
     wanted = max(0, end - max(start, job.first_wanted))
-    return Span(job.tokens[start:end], start, job.pages, wanted)
+    return job.span(job.tokens[start:end], wanted)

@@ -4,8 +4,8 @@ from exlkit.generation.results import Metrics
 
 
 class Timing:
-    def __init__(self, prompt_tokens: int, submitted: float) -> None:
-        self._prompt_tokens = prompt_tokens
+    def __init__(self, prompt_tokens: int, submitted: float, image_seconds: float = 0.0) -> None:
+        self._prompt_tokens, self._image_seconds = prompt_tokens, image_seconds
         self._submitted = submitted
         self._queue_seconds: float | None = None
         self._cached_tokens = 0
@@ -39,6 +39,7 @@ class Timing:
             decode_seconds=decode_seconds,
             prompt_tokens_per_second=_rate(self._computed_tokens, self._prompt_seconds),
             decode_tokens_per_second=_rate(generated - 1, decode_seconds),
+            image_seconds=self._image_seconds,
             drafted_tokens=drafted,
             accepted_tokens=accepted,
         )

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from exlkit.server.errors import HttpError
 
-MAX_BODY_BYTES = 4 << 20
+MAX_BODY_BYTES = 32 << 20
 MAX_NESTING = 64
 MAX_CHOICES = 16
 

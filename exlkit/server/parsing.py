@@ -11,7 +11,7 @@ from exlkit.generation.options import CONSTRAINTS
 from exlkit.server import tools
 from exlkit.server.guards import MAX_CHOICES
 from exlkit.server.tools import Json, Style
-from exlkit.text.chat import checked_message
+from exlkit.text.messages import checked_message, images_of
 
 # They say nothing of what to generate. There is one model, whatever name it is asked for by.
 _WITHOUT_EFFECT = (
@@ -129,6 +129,11 @@ def _chosen(fields: Fields, functions: Sequence[Json]) -> Sequence[Json]:
 def _message(index: int, given: Any) -> Json:
     """As templates expect it: a call's arguments are an object, where clients send a string."""
     message = {k: v for k, v in checked_message(index, given).items() if v is not None}
+    if not all(isinstance(one, str) and one.startswith("data:") for one in images_of([message])):
+        raise ExlkitError(
+            f"Message {index} has an image that is not a data URL. The server reads no file and "
+            "fetches no URL: send data:image/png;base64,..."
+        )
     if message["role"] == "developer":
         message["role"] = "system"
     calls = []

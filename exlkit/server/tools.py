@@ -9,6 +9,7 @@ from typing import Any
 from exlkit.errors import ExlkitError, shown
 from exlkit.generation.grammar import JSON_RULES
 from exlkit.text.chat import Chat
+from exlkit.text.messages import joined
 from exlkit.text.streamer import StopMatcher
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
@@ -74,28 +75,21 @@ def as_plain_turns(messages: Sequence[Json], functions: Sequence[Json]) -> list[
     turns: list[Json] = []
     follows_result = False
     for message in messages:
-        role, texts = message["role"], [message["content"]]
+        role, content = message["role"], message["content"]
         for call in message.get("tool_calls") or ():
-            texts.append(f"{OPEN}\n{json.dumps(call['function'], ensure_ascii=False)}\n{CLOSE}")
+            text = f"{OPEN}\n{json.dumps(call['function'], ensure_ascii=False)}\n{CLOSE}"
+            content = joined(content, "\n" * bool(content), text)
         if role == "tool":
-            texts = [f"<tool_response>\n{message['content']}\n</tool_response>"]
+            content = joined("<tool_response>\n", content, "\n</tool_response>")
         if follows_result and role in ("tool", "user"):  # many templates insist on alternation
-            texts.insert(0, turns.pop()["content"])
+            content = joined(turns.pop()["content"], "\n", content)
         follows_result = role == "tool"
         turn = {key: value for key, value in message.items() if key != "tool_calls"}
-        turns.append(
-            turn
-            | {
-                "role": "user" if follows_result else role,
-                "content": "\n".join(filter(None, texts)),
-            }
-        )
+        turns.append(turn | {"role": "user" if follows_result else role, "content": content})
     if functions:
-        own = [turns.pop(0)["content"]] if turns[0]["role"] == "system" else []
+        own = [turns.pop(0)["content"], "\n\n"] if turns[0]["role"] == "system" else []
         listed = "\n".join(json.dumps(function, ensure_ascii=False) for function in functions)
-        turns.insert(
-            0, {"role": "system", "content": "\n\n".join([*own, _INSTRUCTIONS.format(listed)])}
-        )
+        turns.insert(0, {"role": "system", "content": joined(*own, _INSTRUCTIONS.format(listed))})
     return turns
 
 

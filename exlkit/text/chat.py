@@ -8,9 +8,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from exlkit.errors import ExlkitError, shown
+from exlkit.errors import ExlkitError
 from exlkit.files import Fields, read_text
 from exlkit.text.literal import LiteralEncoder
+from exlkit.text.messages import as_parts, checked_message, joined, without_images
 from exlkit.text.template import ChatTemplate, Message
 from exlkit.text.tokenizer import TokenTable, checked_text
 from exlkit.text.vocabularies import any_of
@@ -63,9 +64,17 @@ class Chat:
             )
         return self._template
 
-    def encode(self, messages: Sequence[Message], tools: Tools = None) -> list[int]:
-        """Only the template can produce control tokens. Spelt in a message, they stay text."""
-        messages = [checked_message(index, message) for index, message in enumerate(messages)]
+    def encode(
+        self,
+        messages: Sequence[Message],
+        tools: Tools = None,
+        expand: Callable[[str], str] = str,
+    ) -> list[int]:
+        """Only the template can produce control tokens. Spelt in a message, they stay text.
+
+        `expand` turns the template's image placeholders into what the model expects.
+        """
+        messages = [without_images(checked_message(*pair)) for pair in enumerate(messages)]
         literal = self._literal
         typed: list[str] = []
 
@@ -77,7 +86,7 @@ class Chat:
             masked = _map_strings([messages, tools], lambda text: literal.pattern.sub(hide, text))
         except RecursionError:
             raise ExlkitError("The messages are nested too deeply, or hold themselves.") from None
-        text = checked_text(self._render(*masked))
+        text = checked_text(expand(self._render(*masked)))
         if not typed:
             return self._table.encode(text)
         text = literal.pattern.sub(lambda match: literal.alias(match[0]), text)
@@ -96,15 +105,36 @@ class Chat:
                 "The chat template has no system role, so that text opens the user's turn."
             )
             system, user, *rest = messages
-            messages = [{**user, "content": f"{system['content']}\n\n{user['content']}"}, *rest]
-        if not tools:
-            return template.render(messages)
-        if not self.lists_tools:
+            messages = [
+                {**user, "content": joined(system["content"], "\n\n", user["content"])},
+                *rest,
+            ]
+        if tools and not self.lists_tools:
             raise ExlkitError(
                 f"The template in {self.source} would leave the tools out. "
                 "Describe them in a message, or use a template that lists tools."
             )
-        return (self._tool_template or template).render(messages, tools)
+        template = self._tool_template or template if tools else template
+        return template.render(self._shaped(messages), tools or None)
+
+    def _shaped(self, messages: Sequence[Message]) -> Sequence[Message]:
+        if not self._needs_parts:
+            return messages
+        return [{**message, "content": as_parts(message["content"])} for message in messages]
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """LLaVA's templates, given a string for content, write nothing of it."""
+
+        def writes(content: object) -> bool:
+            try:
+                return _REPLY in self.require_template().render(
+                    [{"role": "user", "content": content}]
+                )
+            except ExlkitError:
+                return False
+
+        return not writes(_REPLY) and writes(as_parts(_REPLY))
 
     @cached_property
     def _tool_template(self) -> ChatTemplate | None:
@@ -124,7 +154,7 @@ class Chat:
         if self._template is None:
             return ""
         try:
-            return self._template.render(messages, add_generation_prompt=False)
+            return self._template.render(self._shaped(messages), add_generation_prompt=False)
         except ExlkitError:
             return ""
 
@@ -169,34 +199,6 @@ def _find_template(
         if isinstance(entry, str) and entry:
             return file.file_name, entry
     return None, None
-
-
-def checked_message(index: int, message: object) -> Message:
-    """The message, with its content as one string."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise ExlkitError(
-            f"Message {index} is {shown(message)}, "
-            'and should be like {"role": "user", "content": "Hello"}.'
-        )
-    content = message.get("content")
-    if content is None and message["role"] == "assistant":
-        content = ""
-    if isinstance(content, list) and all(_is_text_part(part) for part in content):
-        content = "".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise ExlkitError(
-            f"The content of message {index} is {shown(content)}, "
-            'and should be a string or a list of {"type": "text", "text": ...} parts.'
-        )
-    return {**message, "content": content}
-
-
-def _is_text_part(part: object) -> bool:
-    return (
-        isinstance(part, Mapping)
-        and part.get("type") == "text"
-        and isinstance(part.get("text"), str)
-    )
 
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:

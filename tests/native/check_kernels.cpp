@@ -127,7 +127,7 @@ Values run_layer(const std::string& isa, int trial, int chunk) {
     const Values rows = normal(random, tokens * width);
     Values result(rows.size());
     for (int start = 0; start < tokens; start += chunk) {
-        program.run(&rows[start * width], {{chunk, start, chunk, {2, 0, 1}}}, &result[start * width]);
+        program.run(&rows[start * width], {{chunk, start, chunk, {2, 0, 1}}}, nullptr, &result[start * width]);
     }
     return result;
 }

@@ -62,7 +62,10 @@ class Program:
     def add_gated_silu(self, gate: int, up: int, /) -> None: ...
     def add_keep_wanted(self, buffers: Sequence[int], /) -> None: ...
     def run(
-        self, rows: NDArray[np.float32], spans: Sequence[tuple[int, int, int, Sequence[int]]], /
+        self,
+        rows: NDArray[np.float32],
+        spans: Sequence[tuple[int, int, int, Sequence[int]]],
+        positions: NDArray[np.int32] | None = None,
     ) -> NDArray[np.float32]:
         """A span is (tokens, start, logits, pages)."""
     def copy(self, source: int, target: int, count: int, /) -> None: ...

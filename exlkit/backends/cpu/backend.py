@@ -82,7 +82,19 @@ class CpuBackend:
     def forward(self, spans: Sequence[Span]) -> NDArray[np.float32]:
         tokens = [token for span in spans for token in span.tokens]
         described = [(len(span.tokens), span.start, span.logits, span.pages) for span in spans]
-        return self._program.run(to_float32(self._embedding[tokens]), described)
+        rows, positions, first = to_float32(self._embedding[tokens]), None, 0
+        for span in spans:
+            if span.embeddings is not None:
+                rows[first + span.embeddings[0]] = span.embeddings[1]
+            if span.positions is not None:
+                if positions is None:
+                    usual = [one.start + i for one in spans for i in range(len(one.tokens))]
+                    positions = np.array(usual, np.int32)[:, None].repeat(
+                        span.positions.shape[1], 1
+                    )
+                positions[first : first + len(span.tokens)] = span.positions
+            first += len(span.tokens)
+        return self._program.run(rows, described, positions)
 
     def copy(self, source: int, target: int, count: int) -> None:
         self._program.copy(source, target, count)

@@ -3,8 +3,7 @@
 import gc
 import logging
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -17,9 +16,9 @@ from numpy.typing import NDArray
 
 from exlkit.backends.exllama import loading
 from exlkit.backends.exllama.attention import PagedAttention, flash_obstacle
+from exlkit.backends.exllama.batches import indexed_inputs, rectangular_batches, rope_offset
 from exlkit.backends.exllama.plan import (
     GIB,
-    MAX_LOGIT_ROWS,
     NOT_PARALLEL,
     PAGE_SIZE,
     GpuShare,
@@ -79,6 +78,7 @@ class ExllamaBackend:
             _log.warning("%s", planner.formats.notice)
 
         self._context, self._use_flash = context, no_flash is None
+        self._frequencies = frequencies
         self._can_narrow = not tensor_parallel  # last_id_only fails there
         self.limits = Limits(
             page_size=PAGE_SIZE,
@@ -103,7 +103,7 @@ class ExllamaBackend:
                 loading.load_in_parallel(self._model, self.shares, length, cache_bits, progress)
             else:
                 loading.load_by_layer(self._model, self.shares, progress)
-            loading.install_rope(self._model, frequencies)
+            loading.write_rope(self._model, frequencies, 0, np.arange(context)[:, None])
             if tensor_parallel:
                 self._cache = exllamav2.ExLlamaV2Cache_TP(self._model, cache_type, 1, length)
             else:
@@ -158,11 +158,16 @@ class ExllamaBackend:
         longest = int(attention.starts.max())
         assert longest + length <= self._context  # the kernels do not bound their table lookups
         pages, starts = torch.from_numpy(attention.pages), torch.from_numpy(attention.starts)
+        ids, embeddings = indexed_inputs(spans)
+        offsets = self._rope_offsets(spans)
         with attention.in_use():
             output = self._model.forward_chunk(
-                input_ids=torch.tensor([list(span.tokens) for span in spans]),
+                input_ids=ids,
+                indexed_embeddings=embeddings,
                 cache=self._cache,
-                attn_params=PagedParams(len(spans), pages, starts, longest, PAGE_SIZE, length),
+                attn_params=PagedParams(
+                    len(spans), pages, starts, longest, PAGE_SIZE, length, rope_offsets=offsets
+                ),
                 preprocess_only=not wanted,
                 # With several rows this would hand a strided view to a kernel that ignores strides.
                 last_id_only=self._can_narrow and wanted == 1 and len(spans) == 1,
@@ -173,6 +178,16 @@ class ExllamaBackend:
             output["logits"][:, -wanted:, : self.limits.vocab_size].float().cpu().numpy()
         )
         return logits
+
+    def _rope_offsets(self, spans: Sequence[Span]) -> torch.Tensor | None:
+        """How far from its cache position each span looks in the tables."""
+        offsets = [rope_offset(span) for span in spans]
+        if offsets == [None]:
+            # Its own way, a second pair of tables, would be ignored by a captured graph.
+            assert spans[0].positions is not None
+            loading.write_rope(self._model, self._frequencies, self._context, spans[0].positions)
+            offsets = [self._context - spans[0].start]
+        return torch.tensor(offsets, dtype=torch.int32) if any(offsets) else None
 
     def _synchronize(self) -> None:
         for device in self._devices:
@@ -192,38 +207,6 @@ class ExllamaBackend:
             f"A GPU ran out of memory ({detail}). Another program may have taken some. Free it, "
             "or load with a smaller context, cache_tokens or gpu_split."
         )
-
-
-def rectangular_batches(
-    spans: Sequence[Span], can_narrow: bool
-) -> Iterator[list[tuple[int, Span]]]:
-    """Pieces of the spans, with the index of each one's span, in an order that can be run.
-
-    A batch has pieces of one length. It is one piece that wants at most its last row, or has at
-    most MAX_LOGIT_ROWS rows, so that the logits never take more memory than was planned.
-    """
-    batches: dict[tuple[int, int], list[list[tuple[int, Span]]]] = defaultdict(list)
-    for index, span in enumerate(spans):
-        for turn, piece in enumerate(_pieces(span, can_narrow)):
-            length = len(piece.tokens)
-            alike = batches[turn, length]
-            if not alike or (len(alike[-1]) + 1) * length > MAX_LOGIT_ROWS:
-                alike.append([])
-            alike[-1].append((index, piece))
-    for key in sorted(batches):
-        yield from batches[key]
-
-
-def _pieces(span: Span, can_narrow: bool) -> Iterator[Span]:
-    length = len(span.tokens)
-    if span.logits <= (1 if can_narrow else 0) or length <= MAX_LOGIT_ROWS:
-        yield span
-        return
-    if unwanted := length - span.logits:
-        yield Span(span.tokens[:unwanted], span.start, span.pages, 0)
-    for first in range(unwanted, length, MAX_LOGIT_ROWS):
-        tokens = span.tokens[first : first + MAX_LOGIT_ROWS]
-        yield Span(tokens, span.start + first, span.pages, len(tokens))
 
 
 def _budgets(gpu_split: Sequence[float] | None) -> list[int]:

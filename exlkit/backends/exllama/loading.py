@@ -14,7 +14,14 @@ from exllamav2.architecture import RopeStyle
 from exllamav2.device import ExLlamaV2DeviceContext, set_device_streams
 from numpy.typing import NDArray
 
-from exlkit.backends.exllama.plan import GIB, MAX_LOGIT_ROWS, GpuShare, Planner, pass_tokens
+from exlkit.backends.exllama.plan import (
+    GIB,
+    MAX_LOGIT_ROWS,
+    GpuShare,
+    Planner,
+    pass_tokens,
+    table_length,
+)
 from exlkit.backends.exllama.supply import Supplier
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.errors import ExlkitError
@@ -28,13 +35,20 @@ CACHES = {
 }
 
 # What exlkit resolves itself, and exllamav2 would misread or trip over.
-_NOT_PASSED_ON = ("rope_", "partial_rotary", "quantization_config", "_token_id", "original_max")
+_NOT_PASSED_ON = (
+    "rope_",
+    "partial_rotary",
+    "quantization_config",
+    "_token_id",
+    "original_max",
+    "text_config",
+)
 
 
 def build_model(checkpoint: Checkpoint, planner: Planner, context: int, cache_tokens: int) -> Any:
     """Nothing is loaded yet."""
     config = _clean_config(checkpoint)
-    config.max_seq_len = context
+    config.max_seq_len = table_length(checkpoint, context, cache_tokens)
     config.max_input_len = pass_tokens(cache_tokens)
     config.max_output_len = 2 * MAX_LOGIT_ROWS  # sizes a buffer that forgets the head's padding
     config.max_dq_size = planner.dequantized_size
@@ -112,17 +126,22 @@ def load_in_parallel(
         next(steps, None)
 
 
-def install_rope(model: Any, frequencies: tuple[NDArray[np.float64], float]) -> None:
-    """Written in place, since captured CUDA graphs keep the tables' addresses."""
+def write_rope(
+    model: Any, frequencies: tuple[NDArray[np.float64], float], first: int, positions: NDArray[Any]
+) -> None:
+    """Fills table rows from `first` with the angles of `positions`, which is [row, pair or 1].
+
+    In place, since captured CUDA graphs keep the tables' addresses.
+    """
     rates, factor = frequencies
-    angles = np.outer(np.arange(model.config.max_seq_len), rates)
     interleaved = model.archparams.rope_style == RopeStyle.GPTJ
     tables = []
     for wave in (np.sin, np.cos):
-        half = (factor * wave(angles)).astype(np.float16)
+        half = (factor * wave(positions * rates)).astype(np.float16)
         tables.append(torch.from_numpy(half.repeat(2, axis=1) if interleaved else np.tile(half, 2)))
+    set_device_streams()
     for device, unprepared in enumerate(model.device_context):
         if unprepared is not None:
             context = model.get_device_context(device)
             for (theirs,), ours in zip((context.sin, context.cos), tables, strict=True):
-                theirs[0, 0].copy_(ours)
+                theirs[0, 0, first : first + len(ours)].copy_(ours)

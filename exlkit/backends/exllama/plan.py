@@ -56,6 +56,12 @@ def pass_tokens(cache_tokens: int) -> int:
     return min(MAX_TOKENS, whole_pages(cache_tokens))
 
 
+def table_length(checkpoint: Checkpoint, context: int, cache_tokens: int) -> int:
+    """M-RoPE gets rows past the context, where each pass writes its own angles."""
+    has_grid = checkpoint.vision is not None and bool(checkpoint.vision.rope_sections)
+    return context + pass_tokens(cache_tokens) * has_grid
+
+
 def whole_pages(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE) * PAGE_SIZE
 
@@ -111,6 +117,7 @@ class Planner:
             ),
             "it is right only for Llama, Mistral and Qwen2": shape.family
             not in ("llama", "mistral", "qwen2"),
+            "it takes no images": self._checkpoint.vision is not None,
             "it has no sliding window": any(shape.windows),
             "it cannot rotate part of a head": self._checkpoint.rope.dims != shape.head_dim,
             "it needs heads that add up to the hidden size": shape.heads * shape.head_dim
@@ -182,7 +189,7 @@ class Planner:
         shape, rows = self._checkpoint.architecture, pass_tokens(cache_tokens)
         state = 2 * rows * max(shape.hidden_size, shape.heads * shape.head_dim)
         inner = 2 * rows * self._widest
-        tables = 4 * context * shape.head_dim
+        tables = 4 * table_length(self._checkpoint, context, cache_tokens) * shape.head_dim
         # What exllamav2 sets aside at load, and the states that live through a pass.
         held = tables + 2 * self.dequantized_size + 4 * state + 2 * inner * has_layers
         # Attention without flash-attn gathers keys and values, and builds a mask.

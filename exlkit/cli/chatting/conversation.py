@@ -4,13 +4,15 @@ import json
 import secrets
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from exlkit.errors import ExlkitError
+from exlkit.errors import ExlkitError, blaming
 from exlkit.files import Fields
+from exlkit.text.messages import checked_message
 
 FORMAT_VERSION = 1
 
-Messages = list[dict[str, str]]
+Messages = list[dict[str, Any]]
 
 
 class Conversation:
@@ -60,13 +62,10 @@ class Conversation:
         file = Fields.read(path)
         if file.count("version", FORMAT_VERSION) > FORMAT_VERSION:
             raise ExlkitError(f"{path} was saved by a later exlkit. Upgrade to open it.")
-        messages = file.items("messages")
-        is_sound = all(
-            isinstance(one, dict) and all(isinstance(one.get(k), str) for k in ("role", "content"))
-            for one in messages
-        )
-        if not file.has("messages") or not is_sound:
-            raise file.wrong("messages", "a list of objects with a role and a content")
+        if not file.has("messages"):
+            raise file.wrong("messages", "a list of messages")
+        with blaming(path):
+            messages = [checked_message(*pair) for pair in enumerate(file.items("messages"))]
         has_system = bool(messages) and messages[0]["role"] == "system"
         self.system = messages[0]["content"] if has_system else None
         self.turns, self._dropped, self._file = messages[has_system:], 0, path.resolve()

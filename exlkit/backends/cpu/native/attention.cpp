@@ -24,7 +24,7 @@ Attention::Attention(Shape shape, std::vector<double> inverse_frequencies, doubl
     cache_.data = allocate(cache_.bytes());
 }
 
-void Attention::begin(const std::vector<Span>& spans, int threads) {
+void Attention::begin(const std::vector<Span>& spans, const int32_t* positions, int threads) {
     slots_.clear();
     rotation_.clear();
     for (const Span& span : spans) {
@@ -33,8 +33,13 @@ void Attention::begin(const std::vector<Span>& spans, int threads) {
         for (const int page : span.pages) require(page >= 0 && page < cache_.pages, "a page is out of range");
         for (int position = span.start; position < span.start + span.tokens; ++position) {
             slots_.push_back({span.pages[position / kPageSize], position % kPageSize});
-            for (const double rate : inverse_frequencies_) rotation_.push_back(float(attention_factor_ * std::cos(position * rate)));
-            for (const double rate : inverse_frequencies_) rotation_.push_back(float(attention_factor_ * std::sin(position * rate)));
+            const size_t first = rotation_.size();
+            rotation_.resize(first + 2 * pairs());
+            for (int pair = 0; pair < pairs(); ++pair) {
+                const double angle = (positions ? *positions++ : position) * inverse_frequencies_[pair];
+                rotation_[first + pair] = float(attention_factor_ * std::cos(angle));
+                rotation_[first + pairs() + pair] = float(attention_factor_ * std::sin(angle));
+            }
         }
     }
     plan_tasks(spans, threads);

@@ -20,10 +20,12 @@ public:
 
     int query_width() const { return heads_ * cache_.head_dim; }
     int key_width() const { return cache_.kv_heads * cache_.head_dim; }
+    int pairs() const { return int(inverse_frequencies_.size()); }
     const Cache& cache() const { return cache_; }
 
     // Checks the spans and prepares what all layers share. They must outlive the pass.
-    void begin(const std::vector<Span>& spans, int threads);
+    // `positions` is [row][pair], or null where rows rotate by their places in the cache.
+    void begin(const std::vector<Span>& spans, const int32_t* positions, int threads);
     // Rotates queries and keys in place.
     void run(Runtime&, int layer, int window, Rows queries, Rows keys, Rows values, Rows output);
     // Copies the first `count` positions of a page.

@@ -81,15 +81,17 @@ py::object multiply(Runtime& runtime, const Matrix& matrix, const Array<float>& 
     return output[py::make_tuple(py::ellipsis(), py::slice(0, matrix.outputs, 1))];
 }
 
-Array<float> run(Program& program, const Array<float>& input, const std::vector<SpanTuple>& described) {
+Array<float> run(Program& program, const Array<float>& input, const std::vector<SpanTuple>& described,
+                 const std::optional<Array<int32_t>>& positions) {
     std::vector<Span> spans;
     for (const auto& [tokens, start, logits, pages] : described) spans.push_back({tokens, start, logits, pages});
     const auto [rows, wanted] = program.count_rows(spans);
     require(has_shape(input, rows, program.input_width()), "the input needs one row for each token");
+    require(!positions || has_shape(*positions, rows, program.rope_pairs()), "positions must be [tokens, pairs]");
     Array<float> output({wanted, program.output_width()});
     const float* source = input.data();
     float* target = output.mutable_data();
-    exclusively(program.runtime(), [&] { program.run(source, spans, target); });
+    exclusively(program.runtime(), [&] { program.run(source, spans, positions ? positions->data() : nullptr, target); });
     return output;
 }
 
@@ -133,7 +135,7 @@ PYBIND11_MODULE(_native, module) {
         .def("add_attention", &Program::add_attention)
         .def("add_gated_silu", &Program::add_gated_silu)
         .def("add_keep_wanted", &Program::add_keep_wanted)
-        .def("run", run)
+        .def("run", run, "rows"_a, "spans"_a, "positions"_a = py::none())
         .def("copy", [](Program& program, int source, int target, int count) {
             exclusively(program.runtime(), [&] { program.copy(source, target, count); });
         });

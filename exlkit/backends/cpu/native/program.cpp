@@ -99,9 +99,9 @@ std::pair<int, int> Program::count_rows(const std::vector<Span>& spans) const {
     return {rows, wanted};
 }
 
-void Program::run(const float* input, const std::vector<Span>& spans, float* output) {
+void Program::run(const float* input, const std::vector<Span>& spans, const int32_t* positions, float* output) {
     rows_ = count_rows(spans).first;
-    attention_.begin(spans, runtime_->pool.size());
+    attention_.begin(spans, positions, runtime_->pool.size());
     wanted_.clear();
     int end = 0;
     for (const Span& span : spans) {

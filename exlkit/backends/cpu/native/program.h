@@ -25,11 +25,12 @@ public:
     void add_keep_wanted(std::vector<int> buffers);
 
     int input_width() const { return width(0); }
+    int rope_pairs() const { return attention_.pairs(); }
     int output_width() const { return width(int(buffers_.size()) - 1); }
     // The rows in and out of a pass over these spans.
     std::pair<int, int> count_rows(const std::vector<Span>& spans) const;
     // `input` fills the first buffer, and the last buffer is copied to `output`.
-    void run(const float* input, const std::vector<Span>& spans, float* output);
+    void run(const float* input, const std::vector<Span>& spans, const int32_t* positions, float* output);
     void copy(int source, int target, int count) { attention_.copy(source, target, count); }
 
     Runtime& runtime() const { return *runtime_; }
