@@ -8,10 +8,12 @@ BUILD_INPUTS := pyproject.toml setup.py $(wildcard $(NATIVE)/*.* $(NATIVE)/kerne
 CXXFLAGS := -std=c++17 -ffp-contract=off -Wall -Wextra -Werror
 SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
 SANITIZED := build/sanitize/exlkit/backends/cpu/_native.so
+SANITIZED_PYTHON = cd build/sanitize && PYTHONPATH=. ASAN_OPTIONS=detect_leaks=0:max_allocation_size_mb=1024 \
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" $(abspath $(BIN))/python
 # The GPU check installs nothing. It takes the project's environment if there is one.
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
-.PHONY: run test test-cpu test-standin lint bench sanitize neon-check gpu-check gpu-check-tests gpu-check-speed clean
+.PHONY: run test test-cpu test-standin lint bench sanitize sanitized-build fuzz neon-check wheel-check gpu-check gpu-check-tests gpu-check-speed clean
 
 run: $(VENV)/.installed $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),$(VENV)/.cuda)
 	@$(BIN)/exlkit generate $(ARGS) "$(PROMPT)"
@@ -34,14 +36,17 @@ lint: $(VENV)/.dev $(VENV)/.installed
 bench: $(VENV)/.installed
 	@$(BIN)/exlkit bench $(ARGS)
 
-# The kernel tests, on a copy of the package whose extension is built with ASan and UBSan.
-sanitize: $(VENV)/.dev
+sanitize: sanitized-build
+	$(SANITIZED_PYTHON) -m pytest -q --capture=sys -o pythonpath="$(CURDIR)/tests" $(CURDIR)/tests/test_kernels.py
+
+fuzz: sanitized-build
+	$(SANITIZED_PYTHON) $(CURDIR)/tests/fuzz.py $(ARGS)
+
+# A copy of the package, whose extension is built with ASan and UBSan.
+sanitized-build: $(VENV)/.dev
 	mkdir -p build/sanitize && cp -R exlkit build/sanitize/
 	rm -f build/sanitize/exlkit/backends/cpu/_native.*.so
 	$(MAKE) -j2 $(SANITIZED)
-	cd build/sanitize && ASAN_OPTIONS=detect_leaks=0 \
-		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		$(abspath $(BIN))/python -m pytest -q --capture=sys -o pythonpath="$(CURDIR)/tests" $(CURDIR)/tests/test_kernels.py
 
 $(SANITIZED): $(patsubst $(NATIVE)/%.cpp,build/sanitize/%.o,$(wildcard $(NATIVE)/*.cpp))
 	$(CXX) $(SANITIZERS) -shared -pthread $^ -o $@
@@ -56,6 +61,9 @@ neon-check:
 		$(filter-out %/bindings.cpp,$(wildcard $(NATIVE)/*.cpp)) -o build/check_kernels
 	qemu-aarch64 -cpu neoverse-n1 build/check_kernels neon
 	qemu-aarch64 -cpu cortex-a53 build/check_kernels portable
+
+wheel-check:
+	PYTHON=$(PYTHON) sh tests/check_wheel.sh
 
 gpu-check:
 	@$(MAKE) --no-print-directory gpu-check-tests

@@ -3,9 +3,11 @@
 import dataclasses
 import logging
 from collections.abc import Sequence
+from importlib.util import find_spec
 
 from exlkit.backends.cpu.backend import CpuBackend
-from exlkit.backends.exllama.library import has_nvidia_gpu, import_exllamav2
+from exlkit.backends.cpu.machine import instruction_set
+from exlkit.backends.exllama.library import INSTALL, has_nvidia_gpu, import_exllamav2
 from exlkit.backends.exllama.plan import GpuShare
 from exlkit.backends.protocol import Backend
 from exlkit.checkpoint.folder import Checkpoint
@@ -45,6 +47,23 @@ def start_backend(
         progress=progress,
     )
     return backend, dataclasses.replace(info, gpu_plan=backend.shares)
+
+
+def backends_here(info: ModelInfo) -> dict[str, str]:
+    """Whether each backend can run the model, as far as can be told without importing torch."""
+    try:
+        cpu = (
+            f"yes, with {instruction_set()} kernels" if info.runs_on_cpu else "no: not this family"
+        )
+    except ExlkitError as error:
+        cpu = f"no: {error}"
+    if not has_nvidia_gpu():
+        gpu = "no: there is no NVIDIA GPU"
+    elif not all(map(find_spec, ("torch", "exllamav2"))):
+        gpu = f"no: in exlkit's folder, run pip install {INSTALL}"
+    else:
+        gpu = "yes, if it fits; -gs shows the plan"
+    return {"cpu": cpu, "exllamav2": gpu}
 
 
 def _uses_gpu(checkpoint: Checkpoint, settings: Settings) -> bool:

@@ -3,14 +3,16 @@
 import io
 import json
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from exlkit.errors import ExlkitError, shown
 
-MAX_TEXT_BYTES = 256 << 20
+MAX_FILE_BYTES = 128 << 20
+MAX_CONFIG_BYTES = 32 << 20
 
 
 def decode_text(data: bytes, source: str) -> str:
@@ -24,24 +26,32 @@ def decode_text(data: bytes, source: str) -> str:
         ) from None
 
 
-def read_bytes(path: Path) -> bytes:
+def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
     try:
-        if (size := path.stat().st_size) > MAX_TEXT_BYTES:
-            raise ExlkitError(
-                f"{path} has {size:,} bytes, and the limit for such a file is {MAX_TEXT_BYTES:,}. "
-                "Check that it is the right file."
-            )
-        return path.read_bytes()
-    except OSError as error:
+        with path.open("rb") as file:
+            return read_within(file, limit, str(path), os.fstat(file.fileno()).st_size)
+    except (OSError, ValueError) as error:
         raise unreadable(path, error) from None
 
 
-def unreadable(path: Path, error: OSError) -> ExlkitError:
-    return ExlkitError(f"Cannot read {path}: {error.strerror or error}.")
+def read_within(file: BinaryIO, limit: int, source: str, size: int = 0) -> bytes:
+    """A pipe or a device has no size, so the reading itself is bounded too."""
+    data = bytearray()
+    while max(size, len(data)) <= limit:
+        if not (piece := file.read(1 << 20)):
+            return bytes(data)
+        data += piece
+    raise ExlkitError(
+        f"{source} is over the limit of {limit >> 20} MiB. Check that it is the right file."
+    )
 
 
-def read_text(path: Path) -> str:
-    return decode_text(read_bytes(path), str(path))
+def unreadable(path: Path, error: Exception) -> ExlkitError:
+    return ExlkitError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.")
+
+
+def read_text(path: Path, limit: int = MAX_CONFIG_BYTES) -> str:
+    return decode_text(read_bytes(path, limit), str(path))
 
 
 def refuse_placeholder(path: Path, start: bytes) -> None:
@@ -63,8 +73,8 @@ class Fields:
     values: Mapping[str, Any]
 
     @classmethod
-    def read(cls, path: Path) -> "Fields":
-        data = read_bytes(path)
+    def read(cls, path: Path, limit: int = MAX_CONFIG_BYTES) -> "Fields":
+        data = read_bytes(path, limit)
         refuse_placeholder(path, data[:100])
         try:
             values = json.loads(decode_text(data, str(path)))
@@ -78,7 +88,7 @@ class Fields:
 
     @classmethod
     def read_if_present(cls, path: Path) -> "Fields":
-        return cls.read(path) if path.exists() else cls(str(path), {})
+        return cls.read(path) if os.path.lexists(path) else cls(str(path), {})
 
     @property
     def file_name(self) -> str:

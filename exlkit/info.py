@@ -12,7 +12,7 @@ from exlkit.checkpoint.folder import Checkpoint
 from exlkit.checkpoint.hub import find_folder
 from exlkit.checkpoint.rope import Rope, with_overrides
 from exlkit.checkpoint.starter import starter_folder
-from exlkit.generation.options import sampling_defaults
+from exlkit.generation.options import READ_FROM_MODEL, sampling_defaults
 from exlkit.keywords import from_keywords
 from exlkit.progress import stderr_is_terminal
 from exlkit.settings import Settings
@@ -32,11 +32,15 @@ class ModelInfo:
     takes_images: bool
     format: str  # exl2, gptq, awq or float
     bits_per_weight: float  # of the layers' linears, with their scales and indexes
+    weight_bytes: int  # in the files; about what they take in memory
+    cache_bytes: int  # at 16 bits
     layers: int
     vocab_size: int
     context: int
     cache_tokens: int
     rope: Rope
+    runs_on_cpu: bool
+    token_names: dict[int, str]  # of the BOS and EOS ids
     bos_token_id: int | None
     eos_token_ids: list[int]
     chat_eos_token_ids: list[int]
@@ -91,6 +95,7 @@ def _describe(checkpoint: Checkpoint, chat: Chat, settings: Settings) -> ModelIn
         yarn=settings.rope_yarn,
     )
     context = settings.context or _default_context(rope, settings)
+    cache_tokens = settings.cache_tokens or context
     eos_ids = {token for ids in checkpoint.eos_by_file.values() for token in ids}
     end_of_turn = set() if chat.end_of_turn is None else {chat.end_of_turn}
     defaults, sampling_warnings = sampling_defaults(checkpoint.generation_config)
@@ -114,11 +119,19 @@ def _describe(checkpoint: Checkpoint, chat: Chat, settings: Settings) -> ModelIn
         takes_images=checkpoint.vision is not None,
         format=weights.format,
         bits_per_weight=round(weights.bits_per_weight, 2),
+        weight_bytes=sum(entry.nbytes for entry in weights.tensors.entries.values()),
+        cache_bytes=4 * shape.layers * shape.kv_heads * shape.head_dim * cache_tokens,
         layers=shape.layers,
         vocab_size=shape.vocab_size,
         context=context,
-        cache_tokens=settings.cache_tokens or context,
+        cache_tokens=cache_tokens,
         rope=rope,
+        runs_on_cpu=shape.is_verified,
+        token_names={
+            token: name
+            for token in (checkpoint.tokens.bos_id, *sorted(eos_ids | end_of_turn))
+            if token is not None and (name := checkpoint.tokens.spelling(token))
+        },
         bos_token_id=checkpoint.tokens.bos_id,
         eos_token_ids=sorted(eos_ids),
         chat_eos_token_ids=sorted(eos_ids | end_of_turn),
@@ -140,17 +153,23 @@ def _sources(checkpoint: Checkpoint, chat: Chat, settings: Settings) -> dict[str
     overrides = ("rope_scale", "rope_yarn", "rope_alpha")
     naming_bos = (one.source for one in (tokens.config, tokens.token_map) if one.has("bos_token"))
     bos_file = next(naming_bos, tokens.vocabulary.source)
+    sets_sampling = (
+        any(map(generation.has, READ_FROM_MODEL)) or generation.get("do_sample") is False
+    )
     weight_files = {entry.path.name for entry in checkpoint.weights.tensors.entries.values()}
     sources: dict[str, list[str | None]] = {
         "architecture": ["config.json"],
-        "format": [*sorted(weight_files), checkpoint.weights.settings.source],
+        "format": [
+            min(weight_files) + " and its other shards" * (len(weight_files) > 1),
+            checkpoint.weights.settings.source,
+        ],
         "rope": ["config.json", *(name for name in overrides if getattr(settings, name))],
         "context": ["context" if settings.context else "config.json"],
         "bos_token_id": [None if tokens.bos_id is None else Path(bos_file).name],
         "eos_token_ids": [*checkpoint.eos_by_file],
         "chat_eos_token_ids": [*checkpoint.eos_by_file, chat.source],
         "chat_template": [chat.source],
-        "sampling_defaults": [generation.file_name if generation.values else None],
+        "sampling_defaults": [generation.file_name if sets_sampling else "exlkit's own"],
     }
     joined = {key: ", ".join(dict.fromkeys(filter(None, names))) for key, names in sources.items()}
     return {key: names for key, names in joined.items() if names}

@@ -68,8 +68,7 @@ def load(model: ModelName = None, **settings: Any) -> "Model":
         chat_eos_ids=info.chat_eos_token_ids,
         defaults=info.sampling_defaults,
         new_guesser=new_guesser,
-        images=vision
-        and ImageEncoder(checkpoint, vision, info.context, chosen.image_options or {}),
+        images=images,
     )
     return Model(info, requests, Worker(Engine(backend, chosen.reuse_prefix), draft))
 

@@ -50,9 +50,7 @@ def run_model_suite(
             "name": suite.shape or suite.model or folder.name,
             "format": info.format,
             "bits_per_weight": info.bits_per_weight,
-            "file_bytes": sum(
-                e.nbytes for e in Checkpoint(folder).weights.tensors.entries.values()
-            ),
+            "file_bytes": info.weight_bytes,
         }
         if footprint:
             results["model"] |= measure_footprint(folder, settings | {"threads": thread_counts[0]})

@@ -1,5 +1,6 @@
 import pytest
-from helpers import EXL2, GPTQ, case_name, cases, copy_of, edit_json, read_json, write_json
+import reference
+from helpers import GPTQ, case_name, cases, copy_of, edit_json, read_json
 
 import exlkit
 
@@ -42,11 +43,11 @@ def test_every_id_ends_a_reply_and_the_template_counts_only_in_chat(tmp_path):
         assert model.info.sources["eos_token_ids"].count(".json") == 3
 
 
-def test_an_undefined_id_is_explained(tmp_path):
-    folder = copy_of(EXL2, tmp_path)
-    write_json(folder / "generation_config.json", {"eos_token_id": [2, 32000]})
-    (warning,) = exlkit.inspect(folder).warnings
-    assert "generation_config.json gives EOS id 32000" in warning
+def test_an_id_that_no_tokenizer_file_defines_is_explained_and_still_ends_a_reply(tmp_path):
+    reference.build(tmp_path, vocab_size=520, eos_token_id=[2, 515])
+    with exlkit.load(tmp_path) as model:
+        assert "gives EOS id 515, which no tokenizer file defines" in model.info.warnings[0]
+        assert model.generate("Hi", logit_bias={515: 99}).finish_reason == "eos"
 
 
 def test_text_config_counts(tmp_path):

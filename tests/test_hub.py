@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -35,6 +36,8 @@ class Hub(BaseHTTPRequestHandler):
         commit, files = sha(found[0].encode()), branches[found[0]]
         if action == "resolve":
             data = files[file[0]]
+            if file[0] == self.server.failing and self.command == "GET":
+                return self.answer(b"", 403)
             return self.answer(data, 200, {"X-Repo-Commit": commit, "ETag": sha(data)})
         if action == "tree":
             rows = [{"path": n, "size": len(data), "oid": sha(data)} for n, data in files.items()]
@@ -65,7 +68,7 @@ def files_of(folder):
 @pytest.fixture
 def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.requests = []
+        server.requests, server.failing = [], None
         branches = {"main": {"README.md": b"Hi"}, "4.0bpw": files_of(EXL2) | {"x.bin": b"pickle"}}
         server.repositories = {"org/tiny": branches}
         inherited = {k: v for k, v in os.environ.items() if "proxy" not in k.lower()}
@@ -110,10 +113,20 @@ def test_a_wrong_name_is_explained(hub, name, named):
     assert done.returncode == 1 and named in done.stderr
 
 
+def test_a_download_that_failed_part_way_does_not_load_offline(hub):
+    hub.failing = "generation_config.json"  # without which the model would still run
+    assert generate(hub, "-m", "org/tiny@4.0bpw").returncode == 1
+    assert generate(hub, "-m", "org/tiny@4.0bpw", HF_HUB_OFFLINE="1").returncode == 1
+    hub.failing = None
+    assert generate(hub, "-m", "org/tiny@4.0bpw").returncode == 0
+
+
 def test_the_starter_is_converted_once(hub, tmp_path):
     reference.build(tmp_path / "float")
     hub.repositories[STARTER] = {"main": files_of(tmp_path / "float")}
-    first = generate(hub)
-    assert first.returncode == 0 and "exl2 at 6." in first.stderr
+    with ThreadPoolExecutor(2) as pool:  # two processes race for it
+        first, second = pool.map(lambda _: generate(hub), range(2))
+    assert len(list((tmp_path / "cache").iterdir())) == 1
+    assert first.stdout == second.stdout != "" and "exl2 at 6." in first.stderr
     hub.requests.clear()
     assert generate(hub).stdout == first.stdout and hub.requests == []

@@ -1,3 +1,4 @@
+import json
 import shutil
 import sys
 
@@ -7,6 +8,8 @@ from helpers import EXL2, GPTQ, copy_of, edit_json, edit_tensors, write_json
 
 import exlkit
 from exlkit import ExlkitError
+from exlkit.checkpoint.tensors import Tensors
+from exlkit.cli.main import main
 
 Q_PROJ = "model.layers.0.self_attn.q_proj"
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
@@ -46,6 +49,11 @@ def rename_weights(name):
     return lambda folder: (folder / "model.safetensors").rename(folder / name)
 
 
+def nest_weights(folder):
+    (folder / "inner").mkdir()
+    rename_weights("inner/model.safetensors")(folder)
+
+
 FAULTS = [
     (GPTQ, remove("config.json"), r"no config\.json"),
     (GPTQ, remove("tokenizer.json"), r"neither tokenizer\.json"),
@@ -68,9 +76,12 @@ FAULTS = [
     (GPTQ, config(hidden_act="gelu"), "hidden_act is 'gelu'"),
     (GPTQ, config(hidden_size=...), "hidden_size is missing"),
     (GPTQ, config(vocab_size=600), r"\[512, 128\].*\[600, 128\]"),
-    (GPTQ, config(num_hidden_layers=3), r"lack model\.layers\.2"),
-    (GPTQ, config(num_hidden_layers=1), "more layers"),
+    (GPTQ, config(num_hidden_layers=3), "have 2 layers, and config.json gives 3"),
+    (GPTQ, config(num_hidden_layers=1), "have 2 layers, and config.json gives 1"),
     (GPTQ, config(eos_token_id="2"), "eos_token_id"),
+    (GPTQ, config(eos_token_id=32000), "32000, which is outside the embedding table of 512"),
+    (GPTQ, rename_weights("model-00001-of-00002.safetensors"), "lacks model-00002-of-00002"),
+    (GPTQ, nest_weights, "There are some in .*inner"),
     (GPTQ, quantization(quant_method="bitsandbytes"), "bitsandbytes"),
     (GPTQ, quantization(quant_method="exl3"), "exl3"),
     (GPTQ, quantization(checkpoint_format="marlin"), "marlin"),
@@ -95,6 +106,67 @@ def test_a_fault_in_the_folder_is_named(source, damage, named, tmp_path):
     damage(folder)
     with pytest.raises(ExlkitError, match=named):
         exlkit.load(folder)
+
+
+def test_every_problem_is_listed_at_once(tmp_path, capsys):
+    folder = copy_of(GPTQ, tmp_path)
+    edit_json(folder / "config.json", intermediate_size=512, rope_scaling={"type": "spiral"})
+    (folder / "tokenizer.json").write_bytes(LFS)
+    (folder / "generation_config.json").write_text("{")
+    assert main(["inspect", str(folder), "--json"]) == 1
+    printed = capsys.readouterr()
+    problems = json.loads(printed.out)["problems"]
+    assert len(problems) == 6 and all(problem in printed.err for problem in problems)
+    for part in ("spiral", "Git LFS", "not valid JSON", "256], but config.json implies [any, 512]"):
+        assert part in printed.err
+    assert "1 more layer." in printed.err
+    with pytest.raises(ExlkitError, match="There are 6 problems"):
+        exlkit.load(folder)
+
+
+def test_every_bad_shard_is_named(tmp_path):
+    folder = copy_of(GPTQ, tmp_path)
+    truncate(folder)
+    rename_weights("model-00001-of-00003.safetensors")(folder)
+    (folder / "model-00002-of-00003.safetensors").write_bytes(LFS)
+    with pytest.raises(ExlkitError, match=r"(?s)lacks model-00003.*00001.* cut short.*00002.* LFS"):
+        exlkit.inspect(folder)
+
+
+def test_warnings_leave_the_status_0(tmp_path, capsys):
+    folder = copy_of(GPTQ, tmp_path)
+    edit_json(folder / "generation_config.json", eos_token_id=7)
+    write_json(folder / "added_tokens.json", {"<pad>": 512})
+    (folder / "chat_template.jinja").write_text("\n{{")
+    assert main(["inspect", str(folder)]) == 0
+    printed = capsys.readouterr().out
+    for part in (
+        "disagree about EOS",
+        "line 2",
+        "512 (<pad>)",
+        "2 <|im_end|>",
+        "On cpu         yes",
+    ):
+        assert part in printed
+
+
+def test_inspect_reads_no_weights(monkeypatch):
+    read, sizes = Tensors.read, []
+    monkeypatch.setattr(Tensors, "read", lambda *given: sizes.append(given[1]) or read(*given))
+    for folder in (GPTQ, EXL2):
+        exlkit.inspect(folder)
+    assert len(sizes) <= 14 and all(name.endswith("qzeros") for name in sizes)
+
+
+def test_a_read_only_folder_of_links(tmp_path):
+    (folder := tmp_path / "links").mkdir()
+    for path in EXL2.iterdir():
+        (folder / path.name).symlink_to(path)
+    folder.chmod(0o555)
+    (tmp_path / "link").symlink_to(folder)
+    with exlkit.load(tmp_path / "link") as model:
+        assert model.generate("Hi", max_tokens=1).token_ids
+    assert len(list(folder.iterdir())) == len(list(EXL2.iterdir()))
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import reference
@@ -103,6 +106,21 @@ def test_a_failure_leaves_nothing(source, tmp_path, monkeypatch, failure):
     monkeypatch.setattr(quantize_module, "write_json", fail)
     assert quantize(source, tmp_path / "out") != 0
     assert list(tmp_path.iterdir()) == []
+
+
+def test_what_a_kill_leaves_does_not_load(source, tmp_path):
+    program = f"""
+import os, shutil
+from exlkit.cli.main import main
+shutil.copyfile = lambda *_: os._exit(9)  # after the weights, and before the other files
+main(["quantize", {str(source)!r}, "-o", {str(tmp_path / "out")!r}])
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 9
+    (left,) = tmp_path.iterdir()
+    for folder in (left, tmp_path / "out"):
+        with pytest.raises(exlkit.ExlkitError):
+            exlkit.load(folder)
+    assert quantize(source, tmp_path / "out") == 0
 
 
 def test_what_cannot_be_converted_is_named(source, tmp_path, capsys):

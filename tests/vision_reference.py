@@ -29,7 +29,8 @@ IMAGE = 512
 TEXT = reference.TINY | {
     "vocab_size": 576,
     "max_position_embeddings": 1024,
-    "initializer_range": 0.04,
+    # Larger random weights amplify the rounding of activations to 8 bits up to the tolerance.
+    "initializer_range": 0.03,
 }
 CLIP = {
     "hidden_size": 32,

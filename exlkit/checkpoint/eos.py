@@ -17,6 +17,22 @@ def eos_by_file(config: Fields, generation: Fields, table: TokenTable) -> dict[s
     return {name: ids for name, ids in found.items() if ids}
 
 
+def token_problems(by_file: dict[str, set[int]], table: TokenTable, vocab_size: int) -> list[str]:
+    """Ids outside the embedding table that show the files to be of different models."""
+    named = [
+        (f"{name} gives EOS id", token) for name, ids in by_file.items() for token in sorted(ids)
+    ]
+    wrong = [(source, token) for source, token in named if table.spelling(token) is None]
+    if table.prefix_id is not None:
+        wrong.append(("The tokenizer starts every prompt with id", table.prefix_id))
+    return [
+        f"{source} {token}, which is outside the embedding table of {vocab_size} tokens. "
+        "Correct it, or copy the config and tokenizer files from the model's own repository."
+        for source, token in wrong
+        if token >= vocab_size
+    ]
+
+
 def eos_warnings(by_file: dict[str, set[int]], table: TokenTable, vocab_size: int) -> list[str]:
     warnings = []
     groups = list(by_file.values())
@@ -28,6 +44,12 @@ def eos_warnings(by_file: dict[str, set[int]], table: TokenTable, vocab_size: in
     elif not set.intersection(*groups):
         claims = "; ".join(f"{name} has {sorted(ids)}" for name, ids in by_file.items())
         warnings.append(f"The files disagree about EOS ({claims}). All of them end a reply.")
+    if beyond := sorted(token for token in table.ids() if token >= vocab_size):
+        warnings.append(
+            f"The tokenizer has {len(beyond)} ids outside the embedding table of {vocab_size} "
+            f"tokens, from {beyond[0]} ({table.spelling(beyond[0])}). A prompt that holds one is "
+            "refused."
+        )
     for name, ids in by_file.items():
         for token in sorted(ids):
             if token >= vocab_size:

@@ -1,51 +1,75 @@
 """A model folder, opened and checked without reading its weights."""
 
+import os
 from pathlib import Path
 
 from exlkit.checkpoint.architecture import read_architecture
-from exlkit.checkpoint.eos import eos_by_file
+from exlkit.checkpoint.eos import eos_by_file, token_problems
 from exlkit.checkpoint.rope import read_rope
 from exlkit.checkpoint.settings import read_quant_settings
+from exlkit.checkpoint.tensors import Tensors, no_weights, weight_files
 from exlkit.checkpoint.vision import split_config
 from exlkit.checkpoint.weights import Weights
-from exlkit.errors import ExlkitError
+from exlkit.errors import ExlkitError, Problems
 from exlkit.files import Fields, unreadable
 from exlkit.text.tokenizer import TokenTable
 
 
 class Checkpoint:
+    """Making one reports every problem that it can find at once."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        problems = Problems()
         try:
-            if not (folder / "config.json").exists():
-                raise _no_config(folder)
-            self.whole_config = Fields.read(folder / "config.json")
-            self.config, self.vision = split_config(self.whole_config)  # the text model's own
-            self.architecture = read_architecture(self.config)
-            self.rope = read_rope(self.config)
-            settings = read_quant_settings(folder, self.whole_config)
-            self.weights = Weights(folder, self.architecture, settings)
-            self.generation_config = Fields.read_if_present(folder / "generation_config.json")
-            self.tokens = TokenTable(folder)
+            if not os.path.lexists(folder / "config.json") and not weight_files(folder):
+                raise _no_config(folder)  # it is no model at all, and the rest would be noise
+            with problems.noting():
+                self._read_model(problems)
+            with problems.noting():
+                self.generation_config = Fields.read_if_present(folder / "generation_config.json")
+            with problems.noting():
+                self.tokens = TokenTable(folder)
         except OSError as error:
             raise unreadable(folder, error) from None
-        if self.vision and sum(self.vision.rope_sections) not in (0, self.rope.dims // 2):
-            raise ExlkitError(
-                f"{self.config.source}: mrope_section is {list(self.vision.rope_sections)}, and "
-                f"should add up to {self.rope.dims // 2}, which is half of a head."
-            )
-        self.eos_by_file = eos_by_file(self.whole_config, self.generation_config, self.tokens)
+        if all(hasattr(self, name) for name in ("architecture", "generation_config", "tokens")):
+            with problems.noting():
+                self.eos_by_file = eos_by_file(
+                    self.whole_config, self.generation_config, self.tokens
+                )
+                problems.found += token_problems(
+                    self.eos_by_file, self.tokens, self.architecture.vocab_size
+                )
+        problems.raise_any()
+
+    def _read_model(self, problems: Problems) -> None:
+        tensors = settings = None
+        with problems.noting():
+            tensors = Tensors.in_folder(self.folder)
+        if not os.path.lexists(self.folder / "config.json"):
+            raise _no_config(self.folder)
+        self.whole_config = Fields.read(self.folder / "config.json")
+        with problems.noting():
+            settings = read_quant_settings(self.folder, self.whole_config)
+        self.config, self.vision = split_config(self.whole_config)  # the text model's own
+        self.architecture = read_architecture(self.config)
+        with problems.noting():
+            self.rope = read_rope(self.config)
+            if self.vision and sum(self.vision.rope_sections) not in (0, self.rope.dims // 2):
+                raise ExlkitError(
+                    f"{self.config.source}: mrope_section is {list(self.vision.rope_sections)}, "
+                    f"and should add up to {self.rope.dims // 2}, which is half of a head."
+                )
+        if tensors is not None and settings is not None:
+            self.weights = Weights(tensors, self.architecture, settings)
 
 
 def _no_config(folder: Path) -> ExlkitError:
     nested = [*folder.glob("*/config.json"), *folder.glob("*/*/config.json")]
     if nested:
         advice = f"Did you mean {min(nested).parent}?"
-    elif any(folder.glob("*.safetensors")):
+    elif weight_files(folder):
         advice = "Copy it from the model's repository."
     else:
-        advice = (
-            "Name a model's own folder. EXL2 repositories often keep each bitrate on a branch: "
-            "name one, as in NAME@4.0bpw."
-        )
+        advice = str(no_weights(folder)).replace(str(folder), "It", 1)
     return ExlkitError(f"{folder} has no config.json. {advice}")

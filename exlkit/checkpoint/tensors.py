@@ -7,6 +7,7 @@ not say which file is damaged. A bfloat16 tensor is held as uint16.
 import json
 import math
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,10 +17,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from exlkit.checkpoint.vision import plain_name
-from exlkit.errors import ExlkitError, shown
+from exlkit.errors import ExlkitError, Problems, shown
 from exlkit.files import Fields, refuse_placeholder, unreadable
 
-MAX_HEADER_BYTES = 100 << 20
+MAX_HEADER_BYTES = 32 << 20
 INDEX = "model.safetensors.index.json"
 FLOATS = ("F16", "BF16", "F32")
 
@@ -40,33 +41,33 @@ class Tensors:
     def __init__(self, paths: Sequence[Path]) -> None:
         self.folder = paths[0].parent
         self.entries: dict[str, Entry] = {}
+        problems = Problems()
         for path in paths:
-            for name, entry in _read_header(path).items():
-                if name in self.entries:
+            with problems.noting():
+                header = _read_header(path)
+                if twice := next((name for name in header if name in self.entries), None):
                     raise ExlkitError(
-                        f"{self.entries[name].path.name} and {path.name} in {self.folder} both "
-                        f"hold {name}. Keep one set of weights in a folder, and move the other."
+                        f"{self.entries[twice].path.name} and {path.name} in {self.folder} both "
+                        f"hold {twice}. Keep one set of weights in a folder, and move the other."
                     )
-                self.entries[name] = entry
+                self.entries |= header
+        problems.raise_any()
 
     @classmethod
     def in_folder(cls, folder: Path) -> "Tensors":
-        present = sorted(
-            path
-            for path in folder.iterdir()
-            if path.suffix == ".safetensors" and not path.name.startswith(".")
-        )
-        if not present:
-            raise _no_weights(folder)
-        indexed = _indexed_files(folder)
+        if not (present := weight_files(folder)):
+            raise no_weights(folder)
+        wanted = _indexed_files(folder)
         # Converters copy the source model's index, which then names none of the files here.
-        if not any(path.exists() for path in indexed):
-            return cls(present)
-        if missing := [path.name for path in indexed if not path.exists()]:
-            raise ExlkitError(
-                f"{folder} lacks {', '.join(missing)}, which {INDEX} lists. Download it again."
-            )
-        return cls(indexed)
+        if not any(path.exists() for path in wanted):
+            wanted = sorted({shard for path in present for shard in _sibling_shards(path)})
+        problems = Problems()
+        if missing := [path.name for path in wanted if not os.path.lexists(path)]:
+            problems.found.append(f"{folder} lacks {', '.join(missing[:20])}. Download it again.")
+        with problems.noting():
+            tensors = cls([path for path in wanted if os.path.lexists(path)])
+        problems.raise_any()
+        return tensors
 
     def __contains__(self, name: str) -> bool:
         return name in self.entries
@@ -125,17 +126,35 @@ def to_float32(values: NDArray[Any]) -> NDArray[np.float32]:
     return values.astype(np.float32, copy=False)
 
 
+def weight_files(folder: Path) -> list[Path]:
+    found = (path for path in folder.iterdir() if path.suffix == ".safetensors")
+    return sorted(path for path in found if not path.name.startswith("."))
+
+
+def _sibling_shards(path: Path) -> list[Path]:
+    """All that its name promises. Some tools count from 0."""
+    found = re.fullmatch(r"(.*-)\d{5}(-of-(00\d{3})\.safetensors)", path.name)
+    if not found:
+        return [path]
+    shards = [path.with_name(f"{found[1]}{n:05}{found[2]}") for n in range(int(found[3]) + 1)]
+    return [path, *(shards[:-1] if shards[0].exists() else shards[1:])]
+
+
 def _indexed_files(folder: Path) -> list[Path]:
     index = Fields.read_if_present(folder / INDEX)
     names = list(index.section("weight_map").values.values())
-    if not all(isinstance(name, str) and name == Path(name).name for name in names):
+    if not all(
+        isinstance(name, str) and re.fullmatch(r"[^/\\\0]{1,200}\.\w+", name) for name in names
+    ):
         raise index.wrong("weight_map", "a table of tensors and the files beside it that hold them")
     return [folder / name for name in sorted(set(names))]
 
 
-def _no_weights(folder: Path) -> ExlkitError:
+def no_weights(folder: Path) -> ExlkitError:
     suffixes = {path.suffix for path in folder.iterdir()}
-    if ".gguf" in suffixes:
+    if nested := next(folder.glob("*/*.safetensors"), None):
+        advice = f"There are some in {nested.parent}: name that folder, or move them up."
+    elif ".gguf" in suffixes:
         advice = "GGUF files are for llama.cpp; get a GPTQ, EXL2 or float version of the model."
     elif suffixes & {".bin", ".pt", ".pth"}:
         advice = "Pickle files (.bin, .pt) can run code, so exlkit never opens them. Convert them."
@@ -154,7 +173,11 @@ def _read_header(path: Path) -> dict[str, Entry]:
             refuse_placeholder(path, opening)
             length = int.from_bytes(opening[:8], "little")
             if length > MAX_HEADER_BYTES:
-                raise _not_safetensors(path, f"it starts with {shown(opening[:16])}")
+                raise _not_safetensors(
+                    path,
+                    f"it starts with {shown(opening[:16])}, which is not the length of a header of "
+                    f"up to {MAX_HEADER_BYTES >> 20} MiB",
+                )
             if size < 8 + length:
                 raise _cut_short(path, size, 8 + length)
             file.seek(8)
@@ -171,6 +194,8 @@ def _read_header(path: Path) -> dict[str, Entry]:
     }
     if size < (needed := max((e.start + e.nbytes for e in entries.values()), default=0)):
         raise _cut_short(path, size, needed)
+    if sum(entry.nbytes for entry in entries.values()) > size:  # a small file could fill any memory
+        raise _not_safetensors(path, "its tensors overlap")
     return entries
 
 

@@ -1,7 +1,7 @@
 """A model's weights by module, checked against its architecture whatever their format."""
 
+import re
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -11,8 +11,8 @@ from exlkit.checkpoint import awq, exl2, gptq
 from exlkit.checkpoint.architecture import EMBEDDING, HEAD, Architecture, layer_of
 from exlkit.checkpoint.quantized import QuantizedWeight
 from exlkit.checkpoint.settings import QuantSettings
-from exlkit.checkpoint.tensors import FLOATS, Tensors, to_float32
-from exlkit.errors import ExlkitError
+from exlkit.checkpoint.tensors import FLOATS, INDEX, Tensors, to_float32, weight_files
+from exlkit.errors import ExlkitError, Problems
 
 Format = Literal["exl2", "gptq", "awq", "float"]
 
@@ -31,27 +31,38 @@ class Linear:
 class Weights:
     """Making one reads headers alone."""
 
-    def __init__(self, folder: Path, architecture: Architecture, settings: QuantSettings) -> None:
-        self.tensors = Tensors.in_folder(folder)
-        self.settings = settings
+    def __init__(
+        self, tensors: Tensors, architecture: Architecture, settings: QuantSettings
+    ) -> None:
+        self.tensors, self.settings = tensors, settings
+        self.linears: dict[str, Linear] = {}
         table = (architecture.vocab_size, architecture.hidden_size)
-        self.tensors.check(f"{EMBEDDING}.weight", FLOATS, *table)
+        floats: dict[str, tuple[int, ...]] = {EMBEDDING: table}
         if architecture.is_verified:
-            for module, width in architecture.all_norms().items():
-                self.tensors.check(f"{module}.weight", FLOATS, width)
+            floats |= {module: (width,) for module, width in architecture.all_norms().items()}
             shapes = architecture.all_linears()
         else:
             shapes = self._stored_shapes() | {HEAD: table}
-        self.linears = {
-            module: self._find(module, *shape, tied=module == HEAD and architecture.tied_head)
-            for module, shape in shapes.items()
-        }
-        self._split_fused(architecture)
-        if any((layer_of(name) or 0) >= architecture.layers for name in self.tensors.entries):
-            raise ExlkitError(
-                f"The weights in {folder} have more layers than the {architecture.layers} that "
-                "config.json gives. Check that the config and the weights are of the same model."
+
+        problems = Problems()
+        layers = 1 + max((layer_of(name) or 0 for name in tensors.entries), default=0)
+        if layers != architecture.layers:
+            problems.found.append(
+                f"The weights in {tensors.folder} have {layers} layers, and config.json gives "
+                f"{architecture.layers}. A shard may be missing, or the config be another model's."
             )
+        for module, shape in floats.items():
+            if (layer_of(module) or 0) < layers:
+                with problems.noting():
+                    tensors.check(f"{module}.weight", FLOATS, *shape)
+        for module, shape in shapes.items():
+            if (layer_of(module) or 0) < layers:
+                with problems.noting():
+                    tied = module == HEAD and architecture.tied_head
+                    self.linears[module] = self._find(module, *shape, tied=tied)
+        problems.found = _first_of_each_kind(problems.found)
+        problems.raise_any()
+        self._split_fused(architecture)
 
     @property
     def format(self) -> Format:
@@ -71,7 +82,11 @@ class Weights:
             gptq.zero_point_doubt(self.tensors, linear.module, linear.bits or 0, self.settings)
             for linear in modules[:14]
         )
-        return list(filter(None, doubts))[:1]
+        warnings = list(filter(None, doubts))[:1]
+        used = {entry.path for entry in self.tensors.entries.values()}
+        if unused := [path.name for path in weight_files(self.tensors.folder) if path not in used]:
+            warnings.append(f"{', '.join(unused)} is not listed in {INDEX}, and is not used.")
+        return warnings
 
     def read(self, module: str) -> QuantizedWeight | NDArray[Any]:
         """A float weight is [outputs, inputs], in the type that the file has."""
@@ -179,3 +194,14 @@ class Weights:
         return Linear(
             module=module, format=kind, outputs=outputs, inputs=inputs, bits=bits, nbytes=nbytes
         )
+
+
+def _first_of_each_kind(problems: list[str]) -> list[str]:
+    """A wrong size in the config is wrong in every layer alike."""
+    kinds: dict[str, list[str]] = {}
+    for problem in problems:
+        kinds.setdefault(re.sub(r".*?model\.layers\.\d+", "", problem), []).append(problem)
+    return [
+        first + f" The same goes for {len(rest)} more layer{'s' * (len(rest) > 1)}." * bool(rest)
+        for first, *rest in kinds.values()
+    ]

@@ -9,7 +9,7 @@ from exlkit.cli import flags, prompts
 from exlkit.cli.main import INTERRUPTED
 from exlkit.cli.terminal import follow, write_reply
 from exlkit.errors import ExlkitError
-from exlkit.files import MAX_TEXT_BYTES, decode_text
+from exlkit.files import MAX_CONFIG_BYTES, decode_text, read_within
 from exlkit.generation.options import Options
 from exlkit.generation.results import Result
 from exlkit.model import load
@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
     values = flags.chosen_values(arguments)
     settings, options = flags.pick(values, Settings), flags.pick(values, Options)
     prompts.check_raw(values)
-    text = _read_stdin() if arguments.prompt is None else arguments.prompt
+    text = _read_stdin() if arguments.prompt is None else _as_utf8(arguments.prompt)
 
     with load(values.get("model"), **settings) as model:
         prompt = prompts.as_prompt(model, text, values, arguments.image)
@@ -47,15 +47,18 @@ def run(arguments: argparse.Namespace) -> int:
     return INTERRUPTED if result.finish_reason == "cancelled" else 0
 
 
+def _as_utf8(argument: str) -> str:
+    """Under an ASCII locale, Python leaves the other bytes of an argument undecoded."""
+    return argument.encode(errors="surrogateescape").decode(errors="surrogateescape")
+
+
 def _read_stdin() -> str:
     if sys.stdin is None:
         raise ExlkitError("There is no prompt, and stdin is closed. Give one as an argument.")
     if sys.stdin.isatty():
         end = "Ctrl-Z and Enter" if sys.platform == "win32" else "Ctrl-D"
         print(f"Type a prompt, then {end} on a line of its own.", file=sys.stderr)
-    data = sys.stdin.buffer.read(MAX_TEXT_BYTES + 1)
-    if len(data) > MAX_TEXT_BYTES:
-        raise ExlkitError(f"stdin has more than {MAX_TEXT_BYTES:,} bytes. Shorten the prompt.")
+    data = read_within(sys.stdin.buffer, MAX_CONFIG_BYTES, "stdin")
     if not (text := decode_text(data, "stdin")).strip():
         raise ExlkitError("The prompt is empty. Give one as an argument, or on stdin.")
     return text

@@ -1,11 +1,15 @@
-"""Describes a model from its headers and configs, with the file that each value came from."""
+"""Describes a model from its headers and configs, and lists what would stop it loading."""
 
 import argparse
 import dataclasses
 import json
+from collections.abc import Sequence
 
+from exlkit.backend_choice import backends_here
+from exlkit.backends.exllama.plan import size
 from exlkit.cli import flags
 from exlkit.cli.terminal import harmless
+from exlkit.errors import ExlkitError, problems_of
 from exlkit.info import ModelInfo, inspect
 from exlkit.settings import Settings
 
@@ -23,27 +27,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     values = flags.chosen_values(arguments)
-    info = inspect(values.get("model"), **flags.pick(values, Settings))
-    print(json.dumps(dataclasses.asdict(info)) if arguments.json else harmless(_describe(info)))
+    try:
+        info = inspect(values.get("model"), **flags.pick(values, Settings))
+    except ExlkitError as error:
+        if arguments.json:
+            print(json.dumps({"problems": problems_of(error)}))
+        raise
+    backends = backends_here(info)
+    if arguments.json:
+        print(json.dumps(dataclasses.asdict(info) | {"backends": backends, "problems": []}))
+    else:
+        print(harmless(_describe(info, backends)))
     return 0
 
 
-def _describe(info: ModelInfo) -> str:
+def _describe(info: ModelInfo, backends: dict[str, str]) -> str:
+    def tokens(ids: Sequence[int | None]) -> str:
+        named = (f"{one} {info.token_names.get(one, '')}".strip() for one in ids if one is not None)
+        return ", ".join(named) or "none"
+
     sampling = ", ".join(f"{name} {value:g}" for name, value in info.sampling_defaults.items())
+    shape = f"{info.architecture}, {info.layers} layers, {info.vocab_size} tokens"
+    memory = f"weights {size(info.weight_bytes)} + cache {size(info.cache_bytes)} at 16 bits"
     rows = {
         "path": ("Folder", info.path),
-        "architecture": (
-            "Architecture",
-            f"{info.architecture}, {info.layers} layers, {info.vocab_size} tokens",
-        ),
+        "architecture": ("Architecture", shape + ", takes images" * info.takes_images),
         "format": ("Format", f"{info.format}, {info.bits_per_weight:.2f} bits a weight"),
         "rope": ("RoPE", str(info.rope)),
         "context": ("Context", f"{info.context} of {info.rope.scaled_length} tokens"),
-        "bos_token_id": ("BOS", "none" if info.bos_token_id is None else info.bos_token_id),
-        "eos_token_ids": ("EOS", info.eos_token_ids),
-        "chat_eos_token_ids": ("EOS in chat", info.chat_eos_token_ids),
+        "bos_token_id": ("BOS", tokens([info.bos_token_id])),
+        "eos_token_ids": ("EOS", tokens(info.eos_token_ids)),
+        "chat_eos_token_ids": ("EOS in chat", tokens(info.chat_eos_token_ids)),
         "chat_template": ("Chat template", "none" if info.chat_template is None else "present"),
         "sampling_defaults": ("Sampling", sampling),
+        "memory": ("Memory", memory),
+        **{name: (f"On {name}", verdict) for name, verdict in backends.items()},
     }
     lines = [
         f"{label:<14} {value}" + (f"  ({info.sources[key]})" if key in info.sources else "")

@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from exlkit.cli.terminal import harmless
 from exlkit.errors import ExlkitError
 
 COMMANDS = {
@@ -44,7 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _abandon_stdout()
         return PIPE_CLOSED
     except (ExlkitError, OSError) as error:
-        print(f"exlkit: error: {error}", file=sys.stderr)
+        print(harmless(f"exlkit: error: {error}"), file=sys.stderr)
         if isinstance(error, OSError):
             _abandon_stdout()
         return 1
@@ -88,7 +89,7 @@ class _Version(argparse.Action):
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         label = "warning: " if record.levelno >= logging.WARNING else ""
-        print(f"exlkit: {label}{record.getMessage()}", file=sys.stderr)
+        print(harmless(f"exlkit: {label}{record.getMessage()}"), file=sys.stderr)
 
 
 def _prepare_output() -> None:

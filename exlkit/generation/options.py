@@ -24,9 +24,12 @@ from exlkit.keywords import (
     whole,
 )
 
+MAX_LIST_CHARACTERS = 250_000
+_WITHIN = f", of at most {MAX_LIST_CHARACTERS:,} characters in all"
+
 _FALLBACK_SAMPLING = {"temperature": 0.7, "top_p": 0.95}
 CONSTRAINTS = ("schema", "regex", "choices", "grammar")
-_READ_FROM_MODEL = (
+READ_FROM_MODEL = (
     "temperature",
     "top_k",
     "top_p",
@@ -41,6 +44,9 @@ _READ_FROM_MODEL = (
 def _accept_stops(value: Any) -> tuple[str | int, ...]:
     stops = value if isinstance(value, list | tuple | set | frozenset) else [value]
     require(all(isinstance(one, str) or (is_whole(one) and one >= 0) for one in stops))
+    require(
+        sum(len(one) + 1 if isinstance(one, str) else 1 for one in stops) <= MAX_LIST_CHARACTERS
+    )
     return tuple(one if isinstance(one, str) else int(one) for one in stops)
 
 
@@ -92,11 +98,13 @@ def _text_or_file(text: str) -> str:
     return read_text(Path(text)) if os.path.isfile(text) else text  # noqa: PTH113 (it may be long)
 
 
-_STRINGS = Kind("a string, or a list of them", _accept_strings, str, "TEXT", repeats=True)
+_STRINGS = Kind("a string, or a list of them" + _WITHIN, _accept_strings, str, "TEXT", repeats=True)
 _SCHEMA = Kind("a JSON Schema, or a Pydantic class", _accept_schema, _text_or_file, "JSON|FILE")
 _TOOLS = Kind("a list of tools in OpenAI's form", _accept_tools, _text_or_file, "JSON|FILE")
 _GRAMMAR = dataclasses.replace(TEXT, parse=_text_or_file, metavar="TEXT|FILE")
-_STOPS = Kind("a string, a token id, or a list of them", _accept_stops, str, "TEXT", repeats=True)
+_STOPS = Kind(
+    "a string, a token id, or a list of them" + _WITHIN, _accept_stops, str, "TEXT", repeats=True
+)
 _BIASES = Kind(
     "token ids with the numbers to add to their logits",
     _accept_biases,
@@ -202,7 +210,7 @@ class Options:
 def sampling_defaults(generation_config: Fields) -> tuple[dict[str, float], list[str]]:
     """The defaults of a model, and a warning for each value in its file that cannot be used."""
     defaults, warnings = dict(_FALLBACK_SAMPLING), []
-    for name in filter(generation_config.has, _READ_FROM_MODEL):
+    for name in filter(generation_config.has, READ_FROM_MODEL):
         try:
             defaults[name] = getattr(Options(**{name: generation_config.get(name)}), name)
         except ExlkitError as error:

@@ -26,13 +26,13 @@ class Reply:
         # A stop such as "<|im_start|>user" must see a token that the reader does not. That token
         # passes through the streamer as one private character, which is then dropped.
         self._marks: dict[int, str] = {}
-        everything = "\0".join(texts)
+        everything, marked = "\0".join(texts), texts
         for token in self._hidden - self._stop_ids if texts else ():
-            if (spelling := table.spelling(token) or "\0") in everything:
+            if (spelling := table.spelling(token)) and spelling in everything:
                 mark = self._marks[token] = chr(_LAST_PRIVATE_CHARACTER - len(self._marks))
-                texts += [text.replace(spelling, mark) for text in texts if spelling in text]
+                marked = [text.replace(spelling, mark) for text in marked]
         self._unmark = dict.fromkeys(map(ord, self._marks.values()))
-        self._streamer = TokenStreamer(texts)
+        self._streamer = TokenStreamer({*texts, *marked})
 
     @property
     def is_holding(self) -> bool:

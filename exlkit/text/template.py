@@ -9,11 +9,13 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from exlkit.errors import ExlkitError, shown
+from exlkit.text.sandbox import BoundedEnvironment, bounded
 
 Message = Mapping[str, Any]
+
+MAX_TEMPLATE_CHARACTERS = 200_000
 
 _MONTHS = (
     "January", "February", "March", "April", "May", "June",
@@ -28,18 +30,24 @@ class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str] | None = None) -> None:
         if not isinstance(source, str):
             raise ExlkitError(f"A chat template should be Jinja text, but is {shown(source)}.")
+        if len(source) > MAX_TEMPLATE_CHARACTERS:
+            raise ExlkitError(
+                f"The chat template has {len(source):,} characters, and the limit is "
+                f"{MAX_TEMPLATE_CHARACTERS:,}"
+            )
         self._special_tokens = dict(special_tokens or {})
-        environment = ImmutableSandboxedEnvironment(
+        environment = BoundedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
         try:
-            self._template = environment.from_string(source)
+            with bounded(source):
+                self._template = environment.bounded_template(source)
         except jinja2.TemplateSyntaxError as error:
             raise ExlkitError(
                 f"The chat template does not compile: line {error.lineno}: {error.message}"
             ) from None
-        except (RecursionError, SyntaxError) as error:
+        except Exception as error:  # too deep for Jinja's parser or for Python's
             raise ExlkitError(f"The chat template does not compile: {error}") from None
 
     def render(
@@ -50,16 +58,21 @@ class ChatTemplate:
         now: datetime | None = None,
     ) -> str:
         """`now` is the time that the template sees, by default the local time."""
+
+        def strftime_now(pattern: str) -> str:
+            return _format_in_english(now or datetime.now(), pattern)
+
         try:
-            return self._template.render(
-                self._special_tokens,
-                messages=messages,
-                tools=tools,
-                documents=None,
-                add_generation_prompt=add_generation_prompt,
-                raise_exception=_raise_exception,
-                strftime_now=lambda pattern: _format_in_english(now or datetime.now(), pattern),
-            )
+            with bounded([messages, tools]):
+                return self._template.render(
+                    self._special_tokens,
+                    messages=messages,
+                    tools=tools,
+                    documents=None,
+                    add_generation_prompt=add_generation_prompt,
+                    raise_exception=_raise_exception,
+                    strftime_now=strftime_now,
+                )
         except Exception as error:  # a template is a program, and may raise anything
             raise ExlkitError(f"The chat template rejected these messages: {error}") from error
 

@@ -3,12 +3,13 @@
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 from exlkit.errors import ExlkitError, shown
-from exlkit.files import Fields, read_bytes, refuse_placeholder
+from exlkit.files import MAX_FILE_BYTES, Fields, read_bytes, refuse_placeholder
 
 Encoder = Callable[[str], list[int]]
 
@@ -60,7 +61,7 @@ class Vocabulary(Protocol):
 
 def read_vocabulary(folder: Path, config: Fields) -> Vocabulary:
     if (folder / "tokenizer.json").exists():
-        return JsonVocabulary(Fields.read(folder / "tokenizer.json"))
+        return JsonVocabulary(Fields.read(folder / "tokenizer.json", MAX_FILE_BYTES))
     if (folder / "tokenizer.model").exists():
         return SentencePieceVocabulary(folder / "tokenizer.model", config)
     raise ExlkitError(
@@ -102,25 +103,19 @@ class JsonVocabulary:
         # Some files were saved with the padding and truncation of a training run still on.
         bare: dict[str, Any] = dict.fromkeys(["padding", "truncation", "post_processor"])
         bare["added_tokens"] = []
-        try:
+        with _package_errors(f"{self.source} is damaged. Download it again"):
             inner = tokenizers.Tokenizer.from_str(json.dumps({**self._file.values, **bare}))
-        except Exception as error:  # the package raises plain Exception
-            raise ExlkitError(f"{self.source} is damaged: {error}. Download it again.") from None
         flags = ("lstrip", "rstrip", "single_word", "normalized")
-        inner.add_tokens(
-            [
-                tokenizers.AddedToken(one.content, **{flag: getattr(one, flag) for flag in flags})
-                for one in added
-            ]
-        )
-        # The package numbers new tokens itself, without the gaps that model files may have.
-        declared = {inner.token_to_id(one.content): one.id for one in added}
+        with _package_errors(f"{self.source} cannot take the added tokens"):
+            settings = [{flag: getattr(one, flag) for flag in flags} for one in added]
+            pairs = zip(added, settings, strict=True)
+            inner.add_tokens([tokenizers.AddedToken(one.content, **own) for one, own in pairs])
+            # The package numbers new tokens itself, without the gaps that model files may have.
+            declared = {inner.token_to_id(one.content): one.id for one in added}
 
         def encode(text: str) -> list[int]:
-            try:
+            with _package_errors(f"{self.source} cannot encode {shown(text)}"):
                 (encoding,) = inner.encode_batch_fast([text], add_special_tokens=False)
-            except Exception as error:
-                raise ExlkitError(f"{self.source} cannot encode {shown(text)}: {error}") from None
             return [declared.get(token, token) for token in encoding.ids]
 
         return encode
@@ -178,6 +173,17 @@ class SentencePieceVocabulary:
             return ids
 
         return encode
+
+
+@contextmanager
+def _package_errors(subject: str) -> Iterator[None]:
+    """`tokenizers` raises plain Exception, and a panic in its Rust is not even that."""
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:
+        raise ExlkitError(f"{subject}: {error}") from None
 
 
 def any_of(literals: Sequence[str]) -> re.Pattern[str]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from exlkit.errors import ExlkitError, blaming
-from exlkit.files import Fields
+from exlkit.files import MAX_FILE_BYTES, Fields
 from exlkit.text.messages import checked_message
 
 FORMAT_VERSION = 1
@@ -59,7 +59,7 @@ class Conversation:
         self._file = target
 
     def load(self, path: Path) -> None:
-        file = Fields.read(path)
+        file = Fields.read(path, MAX_FILE_BYTES)
         if file.count("version", FORMAT_VERSION) > FORMAT_VERSION:
             raise ExlkitError(f"{path} was saved by a later exlkit. Upgrade to open it.")
         if not file.has("messages"):
