@@ -13,20 +13,29 @@ SANITIZED_PYTHON = cd build/sanitize && PYTHONPATH=. ASAN_OPTIONS=detect_leaks=0
 # The GPU check installs nothing. It takes the project's environment if there is one.
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
-.PHONY: run test test-cpu test-standin lint bench sanitize sanitized-build fuzz neon-check wheel-check gpu-check gpu-check-tests gpu-check-speed clean
+# The large packages are installed uncompiled, so Python must cache the few modules that it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: run test test-cpu test-standin test-standin-sdpa test-standin-flash lint bench sanitize sanitized-build fuzz neon-check wheel-check gpu-check gpu-check-tests gpu-check-speed clean
 
 run: $(VENV)/.installed $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),$(VENV)/.cuda)
 	@$(BIN)/exlkit generate $(ARGS) "$(PROMPT)"
 
-test: lint test-cpu test-standin
+test: test-cpu test-standin lint
 
 test-cpu: $(VENV)/.dev $(VENV)/.installed
 	$(BIN)/pytest
 
 # The GPU backend with its kernels stood in. Each run patches its own process.
-test-standin: $(VENV)/.dev $(VENV)/.installed
+test-standin: test-standin-sdpa test-standin-flash
+
+test-standin-sdpa: $(VENV)/.dev $(VENV)/.installed
 	$(BIN)/pytest tests/gpu --devices pretend
-	$(BIN)/pytest tests/gpu --devices pretend-flash -k "not rope and not on_one_gpu"
+
+# Only the tests whose attention differs with flash-attn.
+test-standin-flash: $(VENV)/.dev $(VENV)/.installed
+	$(BIN)/pytest tests/gpu --devices pretend-flash \
+		-k "scattered or cached or quantised_cache or flash_attn or parallel or longest or mistral or notice"
 
 lint: $(VENV)/.dev $(VENV)/.installed
 	$(BIN)/ruff check .
@@ -93,5 +102,5 @@ $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/python
 # One extra's packages, without building the kernels again.
 $(VENV)/.dev $(VENV)/.cuda: $(VENV)/.%: pyproject.toml | $(VENV)/.installed
 	@$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$*"], sep="\n")' > $@.txt
-	$(BIN)/python -m pip install --quiet --requirement $@.txt
+	$(BIN)/python -m pip install --quiet --no-compile --requirement $@.txt
 	@touch $@

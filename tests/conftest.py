@@ -1,4 +1,5 @@
 import os
+import random
 
 import pytest
 from helpers import CHECKPOINTS
@@ -21,6 +22,12 @@ def pytest_addoption(parser):
         default="pretend",
         help="for tests/gpu: two pretend GPUs, the same with a stand-in flash-attn, or real ones",
     )
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """exlkit.compat draws its seeds from here."""
+    random.seed(0)
 
 
 @pytest.fixture(scope="session")

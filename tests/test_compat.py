@@ -109,7 +109,8 @@ def test_healing_banned_strings_and_probabilities(exl2_model):
     assert step["top_probs"][0, 0].tolist() == pytest.approx(
         [*best.values.softmax(0).tolist(), 0], 1e-4
     )
-    assert step["probs"].shape == (1, 1) and step["probs"][0, 0] in step["top_probs"]
+    chosen = step["top_probs"][step["top_tokens"] == generator.sequence_ids[0, -1]]
+    assert step["probs"].tolist() == [pytest.approx(chosen.tolist(), 1e-5)]
 
 
 def test_random_seed_makes_a_run_repeatable(model):

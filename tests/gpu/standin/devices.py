@@ -12,7 +12,6 @@ import weakref
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 COUNT = 2
 capacity = [8 << 30] * COUNT
@@ -58,11 +57,20 @@ def _index(device):
     return device
 
 
+def _tensors_in(value):
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if isinstance(value, dict):
+        value = list(value.values())
+    if not isinstance(value, list | tuple):
+        return []
+    return [tensor for part in value for tensor in _tensors_in(part)]
+
+
 def common_device(values, name):
-    tensors = [one for one in tree_leaves(values) if isinstance(one, torch.Tensor)]
     found = {
         device_of(one)
-        for one in tensors
+        for one in _tensors_in(values)
         if not one.is_meta and (one.dim() or device_of(one) is not None)
     }
     if len(found) > 1:
@@ -102,9 +110,8 @@ class _Mode(TorchFunctionMode):
         result = function(*arguments, **keywords)
         if device is not None:
             unsynchronised.add(device)
-            for tensor in tree_leaves(result):
-                if isinstance(tensor, torch.Tensor):
-                    _claim(tensor, device)
+            for tensor in _tensors_in(result):
+                _claim(tensor, device)
         return result
 
 
@@ -116,8 +123,7 @@ def kernel(function):
         with torch._C.DisableTorchFunction():
             device = common_device((arguments, keywords), function.__name__)
             assert device is not None, f"{function.__name__} was given host memory"
-            for tensor in tree_leaves((arguments, keywords)):
-                assert not isinstance(tensor, torch.Tensor) or tensor.is_contiguous()
+            assert all(tensor.is_contiguous() for tensor in _tensors_in((arguments, keywords)))
             unsynchronised.add(device)
             result = function(*arguments, **keywords)
             return _claim(result, device) if isinstance(result, torch.Tensor) else result
