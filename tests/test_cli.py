@@ -51,6 +51,12 @@ def test_stdin_under_an_ascii_locale(encoding, model):
     assert done.stdout.rstrip("\n") == wanted.rstrip("\n")
 
 
+def test_a_dash_means_stdin(model):
+    done = run_cli("generate", "-m", GPTQ, "--raw", *SHORT, "-", stdin=b"The value")
+    wanted = model.generate("The value", max_tokens=8, seed=0).text
+    assert done.stdout.rstrip("\n") == wanted.rstrip("\n")
+
+
 def test_stops_biases_and_special_tokens(result_of):
     def ending(*flags):
         result = result_of("-m", GPTQ, *SHORT, *flags, "Hi")

@@ -12,6 +12,7 @@ from exlkit.errors import ExlkitError
 
 WIDTHS = (2, 3, 4, 8)
 SUFFIXES = ("qweight", "qzeros", "scales", "g_idx")
+_SAMPLED_WORDS = 1 << 14  # of one module's zero points, so that inspecting stays quick
 
 # What a v1 writer took from each word of zero points: 1 in every field.
 _ONES = {2: [0x55555555], 4: [0x11111111], 8: [0x01010101]}
@@ -106,7 +107,8 @@ def zero_point_doubt(
     tensors: Tensors, module: str, bits: int, settings: QuantSettings
 ) -> str | None:
     """A warning where the stored zero points suggest that they will be misread."""
-    stored = unpack_rows(tensors.read_words(f"{module}.qzeros"), bits)
+    words = tensors.read_words(f"{module}.qzeros")
+    stored = unpack_rows(words[: 1 + _SAMPLED_WORDS // words.shape[1]], bits)
     middle, is_v2 = 1 << bits - 1, settings.layout == "gptq_v2"
     if (stored == (middle - 1 if is_v2 else middle)).all():
         assumed, likely = ("gptq_v2", "gptq") if is_v2 else ("gptq", "gptq_v2")

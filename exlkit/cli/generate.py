@@ -22,7 +22,7 @@ EXAMPLES = """\
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("prompt", nargs="?", help="read from stdin when absent")
+    parser.add_argument("prompt", nargs="?", default="-", help="read from stdin when absent or -")
     parser.add_argument("--json", action="store_true", help="print the whole result as JSON")
     parser.add_argument(
         "--image", action="append", default=[], metavar="FILE", help="show it too; may be repeated"
@@ -34,11 +34,11 @@ def run(arguments: argparse.Namespace) -> int:
     values = flags.chosen_values(arguments)
     settings, options = flags.pick(values, Settings), flags.pick(values, Options)
     prompts.check_raw(values)
-    text = _read_stdin() if arguments.prompt is None else _as_utf8(arguments.prompt)
+    text = _read_stdin() if arguments.prompt == "-" else _as_utf8(arguments.prompt)
 
     with load(values.get("model"), **settings) as model:
         prompt = prompts.as_prompt(model, text, values, arguments.image)
-        if arguments.prompt is None and not isinstance(prompt, str):
+        if arguments.prompt == "-" and not isinstance(prompt, str):
             # The newline that ends a file is no part of a message.
             prompt = prompts.as_prompt(model, text.removesuffix("\n"), values, arguments.image)
         stream = model.stream(prompt, **options)
