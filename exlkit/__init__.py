@@ -6,7 +6,6 @@ The names in `__all__` are the public API. Every other module is internal, and m
 import logging
 
 from exlkit.checkpoint.rope import Rope
-from exlkit.errors import ExlkitError
 from exlkit.generation.options import Options
 from exlkit.generation.results import Chunk, Metrics, Result, TokenLogprob
 from exlkit.generation.stream import Stream
@@ -14,6 +13,7 @@ from exlkit.info import ModelInfo, inspect
 from exlkit.model import Model, load
 from exlkit.text.streamer import TokenStreamer
 from exlkit.text.template import ChatTemplate
+from exlkit.util.errors import ExlkitError
 
 __all__ = [
     "ChatTemplate",

@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 
-from exlkit.errors import ExlkitError, shown
 from exlkit.generation.options import Options
 from exlkit.generation.reply import Reply
 from exlkit.generation.results import Chunk, TokenLogprob
@@ -22,6 +21,7 @@ from exlkit.internals import paced_chunks, requests_of
 from exlkit.model import Model
 from exlkit.text.literal import LiteralEncoder
 from exlkit.text.tokenizer import checked_text
+from exlkit.util.errors import ExlkitError, shown
 
 __all__ = ["Settings", "StreamingGenerator"]
 

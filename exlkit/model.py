@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from exlkit.backend_choice import start_backend
 from exlkit.backends.protocol import Backend
 from exlkit.checkpoint.folder import Checkpoint
-from exlkit.errors import ExlkitError, blaming, shown
 from exlkit.generation.drafts import Guesser, ModelGuesser, NgramGuesser
 from exlkit.generation.engine import Engine
 from exlkit.generation.generating import Generation
@@ -24,9 +23,10 @@ from exlkit.generation.results import Result
 from exlkit.generation.stream import Channel, Stream
 from exlkit.generation.worker import Worker
 from exlkit.info import ModelInfo, ModelName, open_model
-from exlkit.keywords import from_keywords
 from exlkit.settings import Settings
 from exlkit.text.tokenizer import Tokenizer
+from exlkit.util.errors import ExlkitError, blaming, shown
+from exlkit.util.keywords import from_keywords
 from exlkit.vision.encoder import ImageEncoder
 
 _log = logging.getLogger(__name__)

@@ -7,8 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from exlkit.errors import ExlkitError
-from exlkit.keywords import SWITCH, Kind, check_keywords, keyword, number, one_of, require, whole
+from exlkit.util.errors import ExlkitError
+from exlkit.util.keywords import (
+    SWITCH,
+    Kind,
+    check_keywords,
+    keyword,
+    number,
+    one_of,
+    require,
+    whole,
+)
 
 
 def _accept_text_or_path(value: Any) -> str | Path:

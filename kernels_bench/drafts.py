@@ -7,7 +7,7 @@ from typing import Any
 
 import exlkit
 from exlkit.backends.cpu.machine import default_threads
-from exlkit.progress import tracked
+from exlkit.util.progress import tracked
 from kernels_bench.results import median_ratio, new_results, spread
 from kernels_bench.suite import Suite
 from kernels_bench.timed import SAMPLING

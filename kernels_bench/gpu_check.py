@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from exlkit.backends.exllama.library import import_exllamav2
-from exlkit.errors import ExlkitError
-from exlkit.progress import stderr_is_terminal
+from exlkit.util.errors import ExlkitError
+from exlkit.util.progress import stderr_is_terminal
 from kernels_bench.models import run_model_suite
 from kernels_bench.peers.exllama import Exllama
 from kernels_bench.report import render

@@ -12,8 +12,8 @@ from exlkit.backends.cpu.machine import default_threads, instruction_set, start_
 from exlkit.checkpoint import exl2
 from exlkit.checkpoint.architecture import Architecture, read_architecture
 from exlkit.checkpoint.quantized import QuantizedWeight
-from exlkit.files import Fields
-from exlkit.progress import tracked
+from exlkit.util.files import Fields
+from exlkit.util.progress import tracked
 from kernels_bench.machine import measure_bandwidth
 from kernels_bench.results import new_results, spread
 from kernels_bench.shapes import SHAPES

@@ -16,7 +16,7 @@ from exlkit.backends.cpu.machine import default_threads
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.info import find_model
 from exlkit.internals import backend_of
-from exlkit.progress import tracked
+from exlkit.util.progress import tracked
 from kernels_bench.footprint import measure_footprint
 from kernels_bench.machine import describe_versions, measure_bandwidth
 from kernels_bench.peers import Peer, open_peers

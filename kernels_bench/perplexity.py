@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from exlkit import ExlkitError, Model
-from exlkit.progress import tracked
+from exlkit.util.progress import tracked
 
 
 @dataclass(frozen=True, slots=True)

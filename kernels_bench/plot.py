@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from exlkit.errors import ExlkitError
-from exlkit.extras import import_extra
+from exlkit.util.errors import ExlkitError
+from exlkit.util.extras import import_extra
 from kernels_bench.results import unit_of
 
 # Title, x label and y label.

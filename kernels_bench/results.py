@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from exlkit.errors import ExlkitError
-from exlkit.files import Fields, is_positive
+from exlkit.util.errors import ExlkitError
+from exlkit.util.files import Fields, is_positive
 from kernels_bench.machine import describe_hardware, describe_versions
 
 VERSION = 1

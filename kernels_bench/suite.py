@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from exlkit.errors import ExlkitError
-from exlkit.keywords import SWITCH, TEXT, Kind, check_keywords, keyword, one_of, require, whole
+from exlkit.util.errors import ExlkitError
+from exlkit.util.keywords import SWITCH, TEXT, Kind, check_keywords, keyword, one_of, require, whole
 from kernels_bench.shapes import SHAPES
 
 DEFAULT_SUITE = Path(__file__).with_name("default.toml")

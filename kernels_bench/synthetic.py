@@ -14,9 +14,9 @@ from exlkit.checkpoint.architecture import EMBEDDING, HEAD, Architecture, read_a
 from exlkit.checkpoint.quantize import Recipe, make_recipe
 from exlkit.checkpoint.quantized import pack_rows
 from exlkit.checkpoint.writer import new_folder, write_json, write_tensors
-from exlkit.errors import ExlkitError
-from exlkit.files import Fields
-from exlkit.progress import tracked
+from exlkit.util.errors import ExlkitError
+from exlkit.util.files import Fields
+from exlkit.util.progress import tracked
 
 Stored = dict[str, NDArray[Any]]
 

@@ -17,8 +17,8 @@ from exlkit.checkpoint import exl2
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.cli.bench import read_suite
 from exlkit.cli.main import main
-from exlkit.files import Fields
 from exlkit.internals import backend_of
+from exlkit.util.files import Fields
 from kernels_bench import kernels, models, report
 from kernels_bench.machine import measure_bandwidth
 from kernels_bench.peers.llama_cpp import write_gguf

@@ -4,9 +4,9 @@ import torch
 from transformers.generation import logits_process as theirs
 
 from exlkit import ExlkitError, Options
-from exlkit.files import Fields
 from exlkit.generation.options import sampling_defaults
 from exlkit.generation.sampler import Sampler
+from exlkit.util.files import Fields
 
 NONE = np.array([], np.intp)
 

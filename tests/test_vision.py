@@ -17,7 +17,7 @@ import exlkit
 from exlkit import ExlkitError
 from exlkit.checkpoint.vision import split_config
 from exlkit.cli.main import main
-from exlkit.files import Fields
+from exlkit.util.files import Fields
 from exlkit.vision.images import open_image
 from exlkit.vision.tower import Tower
 

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 
 from exlkit.checkpoint.rope import read_head_dim
-from exlkit.errors import ExlkitError, shown
-from exlkit.files import Fields
+from exlkit.util.errors import ExlkitError, shown
+from exlkit.util.files import Fields
 
 EMBEDDING = "model.embed_tokens"
 FINAL_NORM = "model.norm"

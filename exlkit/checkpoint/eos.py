@@ -1,7 +1,7 @@
 """The tokens that end a reply, from every file that names one."""
 
-from exlkit.files import Fields
 from exlkit.text.tokenizer import TokenTable
+from exlkit.util.files import Fields
 
 
 def eos_by_file(config: Fields, generation: Fields, table: TokenTable) -> dict[str, set[int]]:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from exlkit.checkpoint.quantized import QuantizedWeight, pack_rows, unpack_rows
 from exlkit.checkpoint.tensors import Tensors
-from exlkit.errors import shown
+from exlkit.util.errors import shown
 
 WIDTHS = (2, 3, 4, 5, 6, 8)
 SUFFIXES = ("q_weight", "q_scale", "q_scale_max", "q_groups", "q_invperm")

@@ -10,9 +10,9 @@ from exlkit.checkpoint.settings import read_quant_settings
 from exlkit.checkpoint.tensors import Tensors, no_weights, weight_files
 from exlkit.checkpoint.vision import split_config
 from exlkit.checkpoint.weights import Weights
-from exlkit.errors import ExlkitError, Problems
-from exlkit.files import Fields, unreadable
 from exlkit.text.tokenizer import TokenTable
+from exlkit.util.errors import ExlkitError, Problems
+from exlkit.util.files import Fields, unreadable
 
 
 class Checkpoint:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from exlkit.checkpoint.quantized import QuantizedWeight, pack_rows, unpack_rows
 from exlkit.checkpoint.settings import QuantSettings
 from exlkit.checkpoint.tensors import FLOATS, Tensors, to_float32
-from exlkit.errors import ExlkitError
+from exlkit.util.errors import ExlkitError
 
 WIDTHS = (2, 3, 4, 8)
 SUFFIXES = ("qweight", "qzeros", "scales", "g_idx")

@@ -5,7 +5,7 @@ import re
 from contextlib import nullcontext
 from pathlib import Path
 
-from exlkit.errors import ExlkitError, shown
+from exlkit.util.errors import ExlkitError, shown
 
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/[\w.-]+)(@(?P<revision>.+))?")
 _WANTED = ["*.json", "*.safetensors", "*.jinja", "tokenizer.model"]

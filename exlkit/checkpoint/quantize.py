@@ -16,8 +16,8 @@ from exlkit.checkpoint.rounding import round_to_exl2, round_to_gptq
 from exlkit.checkpoint.tensors import FLOATS, to_float32
 from exlkit.checkpoint.vision import tower_names
 from exlkit.checkpoint.writer import new_folder, write_json, write_tensors
-from exlkit.errors import ExlkitError
-from exlkit.progress import tracked
+from exlkit.util.errors import ExlkitError
+from exlkit.util.progress import tracked
 
 GROUP_SIZES = (128, 64, 32)
 

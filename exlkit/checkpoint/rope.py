@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from exlkit.errors import ExlkitError, shown
-from exlkit.files import Fields, is_positive
+from exlkit.util.errors import ExlkitError, shown
+from exlkit.util.files import Fields, is_positive
 
 _KINDS = ("default", "linear", "dynamic", "yarn", "llama3", "longrope", "proportional")
 _OLD_NAMES = {"su": "longrope", "mrope": "default"}

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from exlkit.errors import ExlkitError, shown
-from exlkit.files import Fields
+from exlkit.util.errors import ExlkitError, shown
+from exlkit.util.files import Fields
 
 _READABLE = "exlkit reads EXL2, GPTQ (v1 and v2), AWQ (GEMM) and float weights."
 

@@ -17,8 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from exlkit.checkpoint.vision import plain_name
-from exlkit.errors import ExlkitError, Problems, shown
-from exlkit.files import Fields, refuse_placeholder, unreadable
+from exlkit.util.errors import ExlkitError, Problems, shown
+from exlkit.util.files import Fields, refuse_placeholder, unreadable
 
 MAX_HEADER_BYTES = 32 << 20
 INDEX = "model.safetensors.index.json"

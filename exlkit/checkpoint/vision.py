@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from exlkit.errors import ExlkitError, shown
-from exlkit.files import Fields
+from exlkit.util.errors import ExlkitError, shown
+from exlkit.util.files import Fields
 
 # The class named in `architectures`, its `model_type`, and its usual image token.
 _FAMILIES = {

@@ -12,7 +12,7 @@ from exlkit.checkpoint.architecture import EMBEDDING, HEAD, Architecture, layer_
 from exlkit.checkpoint.quantized import QuantizedWeight
 from exlkit.checkpoint.settings import QuantSettings
 from exlkit.checkpoint.tensors import FLOATS, INDEX, Tensors, to_float32, weight_files
-from exlkit.errors import ExlkitError, Problems
+from exlkit.util.errors import ExlkitError, Problems
 
 Format = Literal["exl2", "gptq", "awq", "float"]
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from exlkit.checkpoint.tensors import INDEX
-from exlkit.errors import ExlkitError
+from exlkit.util.errors import ExlkitError
 
 SHARD_BYTES = 2 << 30
 

@@ -15,14 +15,14 @@ from typing import Any
 from exlkit.cli import flags, prompts
 from exlkit.cli.batching import output
 from exlkit.cli.batching.rows import FORMATS, Row, format_of, read_rows
-from exlkit.errors import ExlkitError, shown
 from exlkit.generation.options import CONSTRAINTS, Options
 from exlkit.generation.stream import Stream
 from exlkit.internals import requests_of
-from exlkit.keywords import whole
 from exlkit.model import Model, load
-from exlkit.progress import stderr_is_terminal, tracked
 from exlkit.settings import Settings
+from exlkit.util.errors import ExlkitError, shown
+from exlkit.util.keywords import whole
+from exlkit.util.progress import stderr_is_terminal, tracked
 
 EXAMPLES = """\
   exlkit batch prompts.txt -o out.jsonl -n 200

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from exlkit.cli import flags
-from exlkit.errors import ExlkitError, blaming
-from exlkit.keywords import keyword_names
-from exlkit.progress import stderr_is_terminal
 from exlkit.settings import Settings
+from exlkit.util.errors import ExlkitError, blaming
+from exlkit.util.keywords import keyword_names
+from exlkit.util.progress import stderr_is_terminal
 from kernels_bench import plot, report
 from kernels_bench.drafts import run_draft_suite
 from kernels_bench.kernels import run_kernel_suite

@@ -13,13 +13,13 @@ from exlkit.cli.chatting.conversation import Conversation, Messages
 from exlkit.cli.chatting.display import reply_display
 from exlkit.cli.chatting.reading import read_messages
 from exlkit.cli.terminal import follow, harmless
-from exlkit.errors import ExlkitError, suggestion
-from exlkit.files import read_bytes
 from exlkit.generation.options import Options
 from exlkit.internals import requests_of
-from exlkit.keywords import keyword_names
 from exlkit.model import Model, load
 from exlkit.settings import Settings
+from exlkit.util.errors import ExlkitError, suggestion
+from exlkit.util.files import read_bytes
+from exlkit.util.keywords import keyword_names
 from exlkit.vision.images import open_image
 
 EXAMPLES = """\

@@ -8,11 +8,11 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from exlkit.errors import ExlkitError, blaming, shown, suggestion
-from exlkit.files import read_text
 from exlkit.generation.options import CONSTRAINTS, Options
-from exlkit.keywords import SWITCH, TEXT, Kind, keyword_names
 from exlkit.settings import Settings
+from exlkit.util.errors import ExlkitError, blaming, shown, suggestion
+from exlkit.util.files import read_text
+from exlkit.util.keywords import SWITCH, TEXT, Kind, keyword_names
 
 MODEL_HELP = "a folder, or a hub name with an optional @revision"
 

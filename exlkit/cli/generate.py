@@ -8,12 +8,12 @@ import sys
 from exlkit.cli import flags, prompts
 from exlkit.cli.main import INTERRUPTED
 from exlkit.cli.terminal import follow, write_reply
-from exlkit.errors import ExlkitError
-from exlkit.files import MAX_CONFIG_BYTES, decode_text, read_within
 from exlkit.generation.options import Options
 from exlkit.generation.results import Result
 from exlkit.model import load
 from exlkit.settings import Settings
+from exlkit.util.errors import ExlkitError
+from exlkit.util.files import MAX_CONFIG_BYTES, decode_text, read_within
 
 EXAMPLES = """\
   exlkit generate "Why is the sky blue?"

@@ -9,9 +9,9 @@ from exlkit.backend_choice import backends_here
 from exlkit.backends.exllama.plan import size
 from exlkit.cli import flags
 from exlkit.cli.terminal import harmless
-from exlkit.errors import ExlkitError, problems_of
 from exlkit.info import ModelInfo, inspect
 from exlkit.settings import Settings
+from exlkit.util.errors import ExlkitError, problems_of
 
 EXAMPLES = """\
   exlkit inspect models/llama-exl2 -gs 20,24

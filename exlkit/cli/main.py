@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from exlkit.cli.terminal import harmless
-from exlkit.errors import ExlkitError
+from exlkit.util.errors import ExlkitError
 
 COMMANDS = {
     "generate": "stream a reply to a prompt",

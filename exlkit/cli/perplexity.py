@@ -9,11 +9,11 @@ import json
 from pathlib import Path
 
 from exlkit.cli import flags
-from exlkit.files import read_text
-from exlkit.keywords import whole
 from exlkit.model import load
-from exlkit.progress import stderr_is_terminal
 from exlkit.settings import Settings
+from exlkit.util.files import read_text
+from exlkit.util.keywords import whole
+from exlkit.util.progress import stderr_is_terminal
 from kernels_bench.perplexity import measure_perplexity
 
 EXAMPLES = """\

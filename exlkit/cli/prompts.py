@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from exlkit.cli import flags
-from exlkit.errors import ExlkitError
 from exlkit.generation.options import Options
 from exlkit.generation.requests import Prompt
-from exlkit.keywords import whole
 from exlkit.model import Model
 from exlkit.settings import Settings
 from exlkit.text.messages import joined
+from exlkit.util.errors import ExlkitError
+from exlkit.util.keywords import whole
 
 
 def add_arguments(parser: argparse.ArgumentParser, can_be_raw: bool = True) -> None:

@@ -13,7 +13,7 @@ from exlkit.checkpoint.hub import find_folder
 from exlkit.checkpoint.quantize import make_recipe, quantize
 from exlkit.checkpoint.writer import refuse_existing
 from exlkit.cli import flags
-from exlkit.progress import stderr_is_terminal
+from exlkit.util.progress import stderr_is_terminal
 
 EXAMPLES = """\
   exlkit quantize HuggingFaceTB/SmolLM2-135M-Instruct -o smol-exl2 --bits 6

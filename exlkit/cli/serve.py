@@ -7,14 +7,14 @@ import socket
 from pathlib import Path
 
 from exlkit.cli import flags
-from exlkit.errors import ExlkitError
-from exlkit.extras import import_extra
 from exlkit.generation.options import Options
 from exlkit.internals import requests_of
-from exlkit.keywords import whole
 from exlkit.model import load
 from exlkit.server.guards import Policy, is_loopback
 from exlkit.settings import Settings
+from exlkit.util.errors import ExlkitError
+from exlkit.util.extras import import_extra
+from exlkit.util.keywords import whole
 
 EXAMPLES = """\
   exlkit serve

@@ -8,9 +8,9 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from llguidance.gbnf_to_lark import gbnf_to_lark
 from numpy.typing import NDArray
 
-from exlkit.errors import ExlkitError
 from exlkit.generation.options import CONSTRAINTS, Options
 from exlkit.text.tokenizer import TokenTable
+from exlkit.util.errors import ExlkitError
 
 # At most one space after a comma or a colon, and none elsewhere: a model can spin on whitespace.
 # Nothing in a schema may loosen these, or have an unsupported keyword ignored.

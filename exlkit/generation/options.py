@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from exlkit.errors import ExlkitError
-from exlkit.files import Fields, read_text
-from exlkit.keywords import (
+from exlkit.util.errors import ExlkitError
+from exlkit.util.files import Fields, read_text
+from exlkit.util.keywords import (
     SWITCH,
     TEXT,
     Kind,

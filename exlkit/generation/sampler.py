@@ -7,10 +7,10 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from exlkit.errors import ExlkitError
 from exlkit.generation.options import Options
 from exlkit.generation.penalties import Penalties
 from exlkit.generation.results import TokenLogprob
+from exlkit.util.errors import ExlkitError
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.intp]

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from queue import SimpleQueue
 
 from exlkit.backends.protocol import Backend
-from exlkit.errors import ExlkitError
 from exlkit.generation.engine import Engine
 from exlkit.generation.jobs import Job
+from exlkit.util.errors import ExlkitError
 
 # No step of any model that is worth serving takes this long.
 STUCK_SECONDS = 300

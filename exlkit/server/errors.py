@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from exlkit.errors import ExlkitError
 from exlkit.generation.requests import PromptTooLongError
+from exlkit.util.errors import ExlkitError
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 

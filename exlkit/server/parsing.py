@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from exlkit.errors import ExlkitError, shown
-from exlkit.files import Fields
 from exlkit.generation.options import CONSTRAINTS
 from exlkit.server import tools
 from exlkit.server.guards import MAX_CHOICES
 from exlkit.server.tools import Json, Style
 from exlkit.text.messages import checked_message, images_of
+from exlkit.util.errors import ExlkitError, shown
+from exlkit.util.files import Fields
 
 # They say nothing of what to generate. There is one model, whatever name it is asked for by.
 _WITHOUT_EFFECT = (

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from exlkit.errors import ExlkitError, shown
 from exlkit.generation.grammar import JSON_RULES
 from exlkit.text.chat import Chat
 from exlkit.text.messages import joined
 from exlkit.text.streamer import StopMatcher
+from exlkit.util.errors import ExlkitError, shown
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 

@@ -8,13 +8,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from exlkit.errors import ExlkitError
-from exlkit.files import Fields, read_text
 from exlkit.text.literal import LiteralEncoder
 from exlkit.text.messages import as_parts, checked_message, joined, without_images
 from exlkit.text.template import ChatTemplate, Message
 from exlkit.text.tokenizer import TokenTable, checked_text
 from exlkit.text.vocabularies import any_of
+from exlkit.util.errors import ExlkitError
+from exlkit.util.files import Fields, read_text
 
 Tools = Sequence[Mapping[str, Any]] | None
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from exlkit.errors import ExlkitError, shown
 from exlkit.text.template import Message
+from exlkit.util.errors import ExlkitError, shown
 
 Content = str | list[dict[str, Any]]
 

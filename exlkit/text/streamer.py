@@ -4,7 +4,7 @@ import codecs
 from collections import deque
 from collections.abc import Iterable
 
-from exlkit.errors import ExlkitError, shown
+from exlkit.util.errors import ExlkitError, shown
 
 
 class StopMatcher:

@@ -10,8 +10,8 @@ import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
-from exlkit.errors import ExlkitError, shown
 from exlkit.text.sandbox import BoundedEnvironment, bounded
+from exlkit.util.errors import ExlkitError, shown
 
 Message = Mapping[str, Any]
 

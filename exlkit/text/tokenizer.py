@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterable
 from functools import cached_property
 from pathlib import Path
 
-from exlkit.errors import ExlkitError, shown
-from exlkit.files import Fields
-from exlkit.keywords import is_whole
 from exlkit.text.vocabularies import AddedToken, Encoder, read_vocabulary
+from exlkit.util.errors import ExlkitError, shown
+from exlkit.util.files import Fields
+from exlkit.util.keywords import is_whole
 
 _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from exlkit.errors import ExlkitError, shown
-from exlkit.files import MAX_FILE_BYTES, Fields, read_bytes, refuse_placeholder
+from exlkit.util.errors import ExlkitError, shown
+from exlkit.util.files import MAX_FILE_BYTES, Fields, read_bytes, refuse_placeholder
 
 Encoder = Callable[[str], list[int]]
 

@@ -9,7 +9,7 @@ from typing import Any
 from exlkit.backends.protocol import EncodedImage
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.checkpoint.vision import Vision
-from exlkit.errors import ExlkitError
+from exlkit.util.errors import ExlkitError
 from exlkit.vision.images import open_image
 from exlkit.vision.tower import Tower
 

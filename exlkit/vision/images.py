@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from exlkit.errors import ExlkitError, shown
-from exlkit.extras import import_extra
-from exlkit.files import read_bytes
+from exlkit.util.errors import ExlkitError, shown
+from exlkit.util.extras import import_extra
+from exlkit.util.files import read_bytes
 
 INSTALL = '".[vision]"'
 MAX_PIXELS = 64_000_000

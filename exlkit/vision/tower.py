@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.checkpoint.tensors import FLOATS, to_float32
 from exlkit.checkpoint.vision import Vision, tower_names
-from exlkit.errors import ExlkitError, suggestion
-from exlkit.extras import import_extra
-from exlkit.files import Fields
+from exlkit.util.errors import ExlkitError, suggestion
+from exlkit.util.extras import import_extra
+from exlkit.util.files import Fields
 from exlkit.vision.images import INSTALL
 
 _TEXT_PARTS = ("language_model.", "text_model.", "lm_head.")

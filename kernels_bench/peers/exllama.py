@@ -5,7 +5,7 @@ import time
 
 from exlkit.backends.exllama.library import import_exllamav2
 from exlkit.checkpoint.folder import Checkpoint
-from exlkit.errors import ExlkitError
+from exlkit.util.errors import ExlkitError
 from kernels_bench.suite import Case
 from kernels_bench.timed import GRAPH_WARM_UP, SAMPLING
 

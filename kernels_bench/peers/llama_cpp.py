@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from exlkit.checkpoint.architecture import EMBEDDING, HEAD
 from exlkit.checkpoint.folder import Checkpoint
-from exlkit.errors import ExlkitError
-from exlkit.extras import import_extra
+from exlkit.util.errors import ExlkitError
+from exlkit.util.extras import import_extra
 from kernels_bench.suite import Case
 
 # For each type: where a block keeps its float16 scale, and the spread of a random block at scale 1.

@@ -4,7 +4,7 @@ import inspect
 import time
 
 from exlkit.checkpoint.folder import Checkpoint
-from exlkit.extras import import_extra
+from exlkit.util.extras import import_extra
 from kernels_bench.suite import Case
 
 

@@ -10,8 +10,8 @@ from exlkit.backends.protocol import Limits, Span
 from exlkit.checkpoint.architecture import HEAD
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.checkpoint.tensors import to_float32
-from exlkit.errors import ExlkitError
-from exlkit.progress import tracked
+from exlkit.util.errors import ExlkitError
+from exlkit.util.progress import tracked
 
 MAX_TOKENS = 256
 MAX_SPANS = 64

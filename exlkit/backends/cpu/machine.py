@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from exlkit.errors import ExlkitError, shown
+from exlkit.util.errors import ExlkitError, shown
 
 if TYPE_CHECKING:
     from exlkit.backends.cpu._native import Runtime

@@ -29,7 +29,7 @@ from exlkit.backends.exllama.plan import (
 )
 from exlkit.backends.protocol import Limits, Span
 from exlkit.checkpoint.folder import Checkpoint
-from exlkit.errors import ExlkitError
+from exlkit.util.errors import ExlkitError
 
 T = TypeVar("T")
 

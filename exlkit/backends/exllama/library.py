@@ -12,8 +12,8 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from exlkit.errors import ExlkitError
-from exlkit.extras import import_extra
+from exlkit.util.errors import ExlkitError
+from exlkit.util.extras import import_extra
 
 VERSION = "0.3.2"
 INSTALL = '".[cuda]"'

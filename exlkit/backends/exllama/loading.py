@@ -24,8 +24,8 @@ from exlkit.backends.exllama.plan import (
 )
 from exlkit.backends.exllama.supply import Supplier
 from exlkit.checkpoint.folder import Checkpoint
-from exlkit.errors import ExlkitError
-from exlkit.progress import tracked
+from exlkit.util.errors import ExlkitError
+from exlkit.util.progress import tracked
 
 CACHES = {
     16: exllamav2.ExLlamaV2Cache,

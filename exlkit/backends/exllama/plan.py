@@ -7,7 +7,7 @@ from exlkit.backends.exllama.formats import Formats
 from exlkit.checkpoint import exl2
 from exlkit.checkpoint.architecture import HEAD, layer_of
 from exlkit.checkpoint.folder import Checkpoint
-from exlkit.errors import ExlkitError
+from exlkit.util.errors import ExlkitError
 
 GIB = 1 << 30
 PAGE_SIZE = 256

@@ -17,7 +17,7 @@ from exlkit.checkpoint import exl2
 from exlkit.checkpoint.quantized import QuantizedWeight
 from exlkit.checkpoint.tensors import FLOATS, to_float32
 from exlkit.checkpoint.weights import Weights
-from exlkit.errors import ExlkitError
+from exlkit.util.errors import ExlkitError
 
 # exllamav2 tells a module's format by which of these names exists.
 _TELLING_SUFFIX = {"exl2": "q_weight", "gptq": "qweight", "fp16": "weight"}

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from exlkit.cli.batching.rows import Row
-from exlkit.errors import ExlkitError
+from exlkit.util.errors import ExlkitError
 
 _RECORD_START = b'{"line": '
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from exlkit.errors import ExlkitError, shown
-from exlkit.files import open_text, unreadable
+from exlkit.util.errors import ExlkitError, shown
+from exlkit.util.files import open_text, unreadable
 
 MAX_LINE_CHARACTERS = 1 << 24
 FORMATS = ("jsonl", "csv", "lines")

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from exlkit.errors import ExlkitError, blaming
-from exlkit.files import MAX_FILE_BYTES, Fields
 from exlkit.text.messages import checked_message
+from exlkit.util.errors import ExlkitError, blaming
+from exlkit.util.files import MAX_FILE_BYTES, Fields
 
 FORMAT_VERSION = 1
 

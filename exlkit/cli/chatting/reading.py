@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from exlkit.checkpoint.starter import cache_folder
-from exlkit.files import open_text
+from exlkit.util.files import open_text
 
 
 def read_messages(commands: Iterable[str]) -> Iterator[str]:

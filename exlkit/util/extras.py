@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from exlkit.errors import ExlkitError
+from exlkit.util.errors import ExlkitError
 
 
 def import_extra(module: str, purpose: str, install: str) -> Any:

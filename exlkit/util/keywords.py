@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from exlkit.errors import ExlkitError, shown, suggestion
+from exlkit.util.errors import ExlkitError, shown, suggestion
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from exlkit.errors import ExlkitError, shown
+from exlkit.util.errors import ExlkitError, shown
 
 MAX_FILE_BYTES = 128 << 20
 MAX_CONFIG_BYTES = 32 << 20

@@ -1,0 +1,1 @@
+"""Errors, files, keywords and progress bars, which every other package may use."""
