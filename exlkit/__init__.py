@@ -9,7 +9,7 @@ from exlkit.checkpoint.rope import Rope
 from exlkit.generation.options import Options
 from exlkit.generation.results import Chunk, Metrics, Result, TokenLogprob
 from exlkit.generation.stream import Stream
-from exlkit.info import ModelInfo, inspect
+from exlkit.loading.info import ModelInfo, inspect
 from exlkit.model import Model, load
 from exlkit.text.streamer import TokenStreamer
 from exlkit.text.template import ChatTemplate

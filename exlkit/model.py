@@ -10,7 +10,6 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from exlkit.backend_choice import start_backend
 from exlkit.backends.protocol import Backend
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.generation.drafts import Guesser, ModelGuesser, NgramGuesser
@@ -22,8 +21,9 @@ from exlkit.generation.requests import Prompt, Requests
 from exlkit.generation.results import Result
 from exlkit.generation.stream import Channel, Stream
 from exlkit.generation.worker import Worker
-from exlkit.info import ModelInfo, ModelName, open_model
-from exlkit.settings import Settings
+from exlkit.loading.backend_choice import start_backend
+from exlkit.loading.info import ModelInfo, ModelName, open_model
+from exlkit.loading.settings import Settings
 from exlkit.text.tokenizer import Tokenizer
 from exlkit.util.errors import ExlkitError, blaming, shown
 from exlkit.util.keywords import from_keywords

@@ -13,11 +13,12 @@ import torch
 from helpers import CHECKPOINTS, EXL2, GPTQ, ROOT, copy_of, edit_json
 
 import exlkit
-from exlkit import ExlkitError, backend_choice
+from exlkit import ExlkitError
 from exlkit.backends.exllama import library
 from exlkit.backends.exllama.repack import as_four_bit_gptq
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.cli.main import main
+from exlkit.loading import backend_choice
 from kernels_bench import gpu_check
 
 NARROW = ["gptq2", "gptq3", "gptq3-old", "gptq4-zero0", "gptq4-v2", "gptq4-actorder", "autoawq"]

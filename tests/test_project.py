@@ -14,7 +14,7 @@ from vision_reference import Reference
 import exlkit
 import exlkit.compat
 from exlkit.cli.main import COMMANDS, main
-from exlkit.settings import Settings
+from exlkit.loading.settings import Settings
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SOURCES = [
@@ -130,7 +130,7 @@ def blocks(language):
 def tiny_world(tmp_path, monkeypatch):
     """A folder in which each model that the manual names is a tiny one."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("exlkit.info.starter_folder", lambda progress: GPTQ)
+    monkeypatch.setattr("exlkit.loading.info.starter_folder", lambda progress: GPTQ)
     for name in ("MODEL", "OWNER/NAME@4.0bpw"):
         shutil.copytree(GPTQ, name)
     for name in ("configs", "examples", "README.md"):

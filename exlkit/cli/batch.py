@@ -18,8 +18,8 @@ from exlkit.cli.batching.rows import FORMATS, Row, format_of, read_rows
 from exlkit.generation.options import CONSTRAINTS, Options
 from exlkit.generation.stream import Stream
 from exlkit.internals import requests_of
+from exlkit.loading.settings import Settings
 from exlkit.model import Model, load
-from exlkit.settings import Settings
 from exlkit.util.errors import ExlkitError, shown
 from exlkit.util.keywords import whole
 from exlkit.util.progress import stderr_is_terminal, tracked

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from exlkit.cli import flags
-from exlkit.settings import Settings
+from exlkit.loading.settings import Settings
 from exlkit.util.errors import ExlkitError, blaming
 from exlkit.util.keywords import keyword_names
 from exlkit.util.progress import stderr_is_terminal

@@ -15,8 +15,8 @@ from exlkit.cli.chatting.reading import read_messages
 from exlkit.cli.terminal import follow, harmless
 from exlkit.generation.options import Options
 from exlkit.internals import requests_of
+from exlkit.loading.settings import Settings
 from exlkit.model import Model, load
-from exlkit.settings import Settings
 from exlkit.util.errors import ExlkitError, suggestion
 from exlkit.util.files import read_bytes
 from exlkit.util.keywords import keyword_names

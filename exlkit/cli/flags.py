@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from exlkit.generation.options import CONSTRAINTS, Options
-from exlkit.settings import Settings
+from exlkit.loading.settings import Settings
 from exlkit.util.errors import ExlkitError, blaming, shown, suggestion
 from exlkit.util.files import read_text
 from exlkit.util.keywords import SWITCH, TEXT, Kind, keyword_names

@@ -10,8 +10,8 @@ from exlkit.cli.main import INTERRUPTED
 from exlkit.cli.terminal import follow, write_reply
 from exlkit.generation.options import Options
 from exlkit.generation.results import Result
+from exlkit.loading.settings import Settings
 from exlkit.model import load
-from exlkit.settings import Settings
 from exlkit.util.errors import ExlkitError
 from exlkit.util.files import MAX_CONFIG_BYTES, decode_text, read_within
 

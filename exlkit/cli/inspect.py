@@ -5,12 +5,12 @@ import dataclasses
 import json
 from collections.abc import Sequence
 
-from exlkit.backend_choice import backends_here
 from exlkit.backends.exllama.plan import size
 from exlkit.cli import flags
 from exlkit.cli.terminal import harmless
-from exlkit.info import ModelInfo, inspect
-from exlkit.settings import Settings
+from exlkit.loading.backend_choice import backends_here
+from exlkit.loading.info import ModelInfo, inspect
+from exlkit.loading.settings import Settings
 from exlkit.util.errors import ExlkitError, problems_of
 
 EXAMPLES = """\

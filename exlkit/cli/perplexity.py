@@ -9,8 +9,8 @@ import json
 from pathlib import Path
 
 from exlkit.cli import flags
+from exlkit.loading.settings import Settings
 from exlkit.model import load
-from exlkit.settings import Settings
 from exlkit.util.files import read_text
 from exlkit.util.keywords import whole
 from exlkit.util.progress import stderr_is_terminal

@@ -7,8 +7,8 @@ from typing import Any
 from exlkit.cli import flags
 from exlkit.generation.options import Options
 from exlkit.generation.requests import Prompt
+from exlkit.loading.settings import Settings
 from exlkit.model import Model
-from exlkit.settings import Settings
 from exlkit.text.messages import joined
 from exlkit.util.errors import ExlkitError
 from exlkit.util.keywords import whole

@@ -9,9 +9,9 @@ from pathlib import Path
 from exlkit.cli import flags
 from exlkit.generation.options import Options
 from exlkit.internals import requests_of
+from exlkit.loading.settings import Settings
 from exlkit.model import load
 from exlkit.server.guards import Policy, is_loopback
-from exlkit.settings import Settings
 from exlkit.util.errors import ExlkitError
 from exlkit.util.extras import import_extra
 from exlkit.util.keywords import whole

@@ -11,8 +11,8 @@ from exlkit.backends.exllama.library import INSTALL, has_nvidia_gpu, import_exll
 from exlkit.backends.exllama.plan import GpuShare
 from exlkit.backends.protocol import Backend
 from exlkit.checkpoint.folder import Checkpoint
-from exlkit.info import ModelInfo, shows_progress
-from exlkit.settings import Settings
+from exlkit.loading.info import ModelInfo, shows_progress
+from exlkit.loading.settings import Settings
 from exlkit.util.errors import ExlkitError
 
 _log = logging.getLogger(__name__)

@@ -1,0 +1,1 @@
+"""Turns a model's name and settings into a description, a memory plan and a running backend."""
