@@ -11,9 +11,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from exlkit.checkpoint import exl2, gptq
 from exlkit.checkpoint.architecture import EMBEDDING, HEAD, Architecture, read_architecture
-from exlkit.checkpoint.quantize import Recipe, make_recipe
 from exlkit.checkpoint.quantized import pack_rows
-from exlkit.checkpoint.writer import new_folder, write_json, write_tensors
+from exlkit.quantize.convert import Recipe, make_recipe
+from exlkit.quantize.writer import new_folder, write_json, write_tensors
 from exlkit.util.errors import ExlkitError
 from exlkit.util.files import Fields
 from exlkit.util.progress import tracked

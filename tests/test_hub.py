@@ -12,7 +12,7 @@ import pytest
 import reference
 from helpers import EXL2, run_cli
 
-from exlkit.checkpoint.starter import STARTER
+from exlkit.quantize.starter import STARTER
 
 
 def sha(data):

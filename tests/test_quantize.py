@@ -20,8 +20,8 @@ import exlkit
 from exlkit.checkpoint import quantize as quantize_module
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.checkpoint.tensors import Tensors
-from exlkit.checkpoint.writer import write_tensors
 from exlkit.cli.main import main
+from exlkit.quantize.writer import write_tensors
 
 DOWN = "model.layers.1.mlp.down_proj"
 # The error of an even quantiser on Gaussian weights halves with each bit.

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.checkpoint.hub import find_folder
-from exlkit.checkpoint.quantize import make_recipe, quantize
-from exlkit.checkpoint.writer import refuse_existing
 from exlkit.cli import flags
+from exlkit.quantize.convert import make_recipe, quantize
+from exlkit.quantize.writer import refuse_existing
 from exlkit.util.progress import stderr_is_terminal
 
 EXAMPLES = """\

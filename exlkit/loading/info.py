@@ -11,9 +11,9 @@ from exlkit.checkpoint.eos import eos_warnings
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.checkpoint.hub import find_folder
 from exlkit.checkpoint.rope import Rope, with_overrides
-from exlkit.checkpoint.starter import starter_folder
 from exlkit.generation.options import READ_FROM_MODEL, sampling_defaults
 from exlkit.loading.settings import Settings
+from exlkit.quantize.starter import starter_folder
 from exlkit.text.chat import Chat
 from exlkit.util.keywords import from_keywords
 from exlkit.util.progress import stderr_is_terminal

@@ -21,9 +21,9 @@ from safetensors.numpy import load_file, save_file
 from splits import split_in_two
 
 import exlkit
-from exlkit.checkpoint.rounding import round_to_exl2, round_to_gptq
 from exlkit.cli.main import main
 from exlkit.internals import backend_of
+from exlkit.quantize.rounding import round_to_exl2, round_to_gptq
 
 IDS = random_ids(300)  # more than a page, and more than one call's logits
 FAMILIES = {

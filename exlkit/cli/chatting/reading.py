@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from exlkit.checkpoint.starter import cache_folder
+from exlkit.quantize.starter import cache_folder
 from exlkit.util.files import open_text
 
 

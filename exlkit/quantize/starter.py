@@ -7,7 +7,7 @@ from pathlib import Path
 
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.checkpoint.hub import download
-from exlkit.checkpoint.quantize import make_recipe, quantize
+from exlkit.quantize.convert import make_recipe, quantize
 from exlkit.util.errors import ExlkitError
 
 STARTER = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from exlkit.checkpoint import exl2, gptq
 from exlkit.checkpoint.architecture import EMBEDDING, HEAD, Architecture
 from exlkit.checkpoint.folder import Checkpoint
-from exlkit.checkpoint.rounding import round_to_exl2, round_to_gptq
 from exlkit.checkpoint.tensors import FLOATS, to_float32
 from exlkit.checkpoint.vision import tower_names
-from exlkit.checkpoint.writer import new_folder, write_json, write_tensors
+from exlkit.quantize.rounding import round_to_exl2, round_to_gptq
+from exlkit.quantize.writer import new_folder, write_json, write_tensors
 from exlkit.util.errors import ExlkitError
 from exlkit.util.progress import tracked
 
