@@ -13,8 +13,8 @@ from helpers import EXL2, GPTQ, ROOT, random_ids, read_json, relative_error, wri
 
 import exlkit
 from exlkit.backends.cpu.backend import CpuBackend
-from exlkit.checkpoint import exl2
 from exlkit.checkpoint.folder import Checkpoint
+from exlkit.checkpoint.formats import exl2
 from exlkit.cli.bench import read_suite
 from exlkit.cli.main import main
 from exlkit.internals import backend_of

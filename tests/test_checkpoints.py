@@ -20,7 +20,7 @@ from safetensors.numpy import load_file, save_file
 
 import exlkit
 from exlkit.backends.cpu import _native
-from exlkit.checkpoint import exl2
+from exlkit.checkpoint.formats import exl2
 from exlkit.checkpoint.tensors import Tensors
 
 LAYERS = Tensors([CHECKPOINTS / "exl2-layers.safetensors"])

@@ -9,7 +9,7 @@ from helpers import relative_error
 from exlkit.backends.cpu import _native
 from exlkit.backends.cpu.decoder import pack
 from exlkit.backends.cpu.machine import default_threads
-from exlkit.checkpoint.quantized import QuantizedWeight, pack_columns
+from exlkit.checkpoint.formats.quantized import QuantizedWeight, pack_columns
 from exlkit.checkpoint.tensors import to_float32
 
 WIDTHS = (2, 3, 4, 5, 6, 8)

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from exlkit.checkpoint import exl2, gptq
-from exlkit.checkpoint.quantized import pack_columns
+from exlkit.checkpoint.formats import exl2, gptq
+from exlkit.checkpoint.formats.quantized import pack_columns
 
 Floats = NDArray[np.float32]
 

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from exlkit.backends.cpu._native import Matrix, Program, Runtime
 from exlkit.checkpoint.architecture import FINAL_NORM, Architecture
-from exlkit.checkpoint.quantized import QuantizedWeight
+from exlkit.checkpoint.formats.quantized import QuantizedWeight
 from exlkit.checkpoint.weights import Weights
 
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from exlkit.checkpoint import gptq
-from exlkit.checkpoint.quantized import QuantizedWeight, pack_columns, read_fields
+from exlkit.checkpoint.formats import gptq
+from exlkit.checkpoint.formats.quantized import QuantizedWeight, pack_columns, read_fields
 
 
 def as_four_bit_gptq(weight: QuantizedWeight) -> dict[str, NDArray[Any]]:

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from exlkit.backends.exllama.formats import Formats, head_norm_kernel_fits
 from exlkit.backends.exllama.repack import as_four_bit_gptq
-from exlkit.checkpoint import exl2
-from exlkit.checkpoint.quantized import QuantizedWeight
+from exlkit.checkpoint.formats import exl2
+from exlkit.checkpoint.formats.quantized import QuantizedWeight
 from exlkit.checkpoint.tensors import FLOATS, to_float32
 from exlkit.checkpoint.weights import Weights
 from exlkit.util.errors import ExlkitError

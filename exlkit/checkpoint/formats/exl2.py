@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from exlkit.checkpoint.quantized import QuantizedWeight, pack_rows, unpack_rows
+from exlkit.checkpoint.formats.quantized import QuantizedWeight, pack_rows, unpack_rows
 from exlkit.checkpoint.tensors import Tensors
 from exlkit.util.errors import shown
 

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from exlkit.checkpoint.gptq import read_scales
-from exlkit.checkpoint.quantized import QuantizedWeight, unpack_rows
+from exlkit.checkpoint.formats.gptq import read_scales
+from exlkit.checkpoint.formats.quantized import QuantizedWeight, unpack_rows
 from exlkit.checkpoint.tensors import FLOATS, Tensors
 
 # A word holds 8 neighbouring outputs, and output i is in this nibble.

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from exlkit.checkpoint.quantized import QuantizedWeight, pack_rows, unpack_rows
-from exlkit.checkpoint.settings import QuantSettings
+from exlkit.checkpoint.formats.quantized import QuantizedWeight, pack_rows, unpack_rows
+from exlkit.checkpoint.formats.settings import QuantSettings
 from exlkit.checkpoint.tensors import FLOATS, Tensors, to_float32
 from exlkit.util.errors import ExlkitError
 

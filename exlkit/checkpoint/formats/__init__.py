@@ -1,0 +1,1 @@
+"""One reader for each weight format. All of them give a `QuantizedWeight`."""
