@@ -5,7 +5,7 @@ The names in `__all__` are the public API. Every other module is internal, and m
 
 import logging
 
-from exlkit.checkpoint.rope import Rope
+from exlkit.families.rope import Rope
 from exlkit.generation.options import Options
 from exlkit.generation.results import Chunk, Metrics, Result, TokenLogprob
 from exlkit.generation.stream import Stream

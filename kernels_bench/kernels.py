@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from exlkit.backends.cpu.machine import default_threads, instruction_set, start_runtime
-from exlkit.checkpoint.architecture import Architecture, read_architecture
 from exlkit.checkpoint.formats import exl2
 from exlkit.checkpoint.formats.quantized import QuantizedWeight
+from exlkit.families.architecture import Architecture, read_architecture
 from exlkit.util.files import Fields
 from exlkit.util.progress import tracked
 from kernels_bench.machine import measure_bandwidth

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from exlkit.checkpoint.architecture import EMBEDDING, HEAD, Architecture, read_architecture
 from exlkit.checkpoint.formats import exl2, gptq
 from exlkit.checkpoint.formats.quantized import pack_rows
+from exlkit.families.architecture import EMBEDDING, HEAD, Architecture, read_architecture
 from exlkit.quantize.convert import Recipe, make_recipe
 from exlkit.quantize.writer import new_folder, write_json, write_tensors
 from exlkit.util.errors import ExlkitError

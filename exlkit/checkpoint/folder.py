@@ -3,13 +3,13 @@
 import os
 from pathlib import Path
 
-from exlkit.checkpoint.architecture import read_architecture
 from exlkit.checkpoint.eos import eos_by_file, token_problems
 from exlkit.checkpoint.formats.settings import read_quant_settings
-from exlkit.checkpoint.rope import read_rope
 from exlkit.checkpoint.tensors import Tensors, no_weights, weight_files
 from exlkit.checkpoint.vision import split_config
 from exlkit.checkpoint.weights import Weights
+from exlkit.families.architecture import read_architecture
+from exlkit.families.rope import read_rope
 from exlkit.text.tokenizer import TokenTable
 from exlkit.util.errors import ExlkitError, Problems
 from exlkit.util.files import Fields, unreadable

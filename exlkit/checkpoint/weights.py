@@ -7,11 +7,11 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from exlkit.checkpoint.architecture import EMBEDDING, HEAD, Architecture, layer_of
 from exlkit.checkpoint.formats import awq, exl2, gptq
 from exlkit.checkpoint.formats.quantized import QuantizedWeight
 from exlkit.checkpoint.formats.settings import QuantSettings
 from exlkit.checkpoint.tensors import FLOATS, INDEX, Tensors, to_float32, weight_files
+from exlkit.families.architecture import EMBEDDING, HEAD, Architecture, layer_of
 from exlkit.util.errors import ExlkitError, Problems
 
 Format = Literal["exl2", "gptq", "awq", "float"]

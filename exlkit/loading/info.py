@@ -10,7 +10,7 @@ from exlkit.backends.exllama.plan import GIB, NOT_PARALLEL, GpuShare, Planner
 from exlkit.checkpoint.eos import eos_warnings
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.checkpoint.hub import find_folder
-from exlkit.checkpoint.rope import Rope, with_overrides
+from exlkit.families.rope import Rope, with_overrides
 from exlkit.generation.options import READ_FROM_MODEL, sampling_defaults
 from exlkit.loading.settings import Settings
 from exlkit.quantize.starter import starter_folder

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from exlkit.checkpoint.architecture import EMBEDDING, HEAD, Architecture
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.checkpoint.formats import exl2, gptq
 from exlkit.checkpoint.tensors import FLOATS, to_float32
 from exlkit.checkpoint.vision import tower_names
+from exlkit.families.architecture import EMBEDDING, HEAD, Architecture
 from exlkit.quantize.rounding import round_to_exl2, round_to_gptq
 from exlkit.quantize.writer import new_folder, write_json, write_tensors
 from exlkit.util.errors import ExlkitError

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from exlkit.checkpoint.architecture import EMBEDDING, HEAD
 from exlkit.checkpoint.folder import Checkpoint
+from exlkit.families.architecture import EMBEDDING, HEAD
 from exlkit.util.errors import ExlkitError
 from exlkit.util.extras import import_extra
 from kernels_bench.suite import Case

@@ -7,9 +7,9 @@ from numpy.typing import NDArray
 
 from exlkit.backends.cpu.machine import default_threads, instruction_set, start_runtime
 from exlkit.backends.protocol import Limits, Span
-from exlkit.checkpoint.architecture import HEAD
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.checkpoint.tensors import to_float32
+from exlkit.families.architecture import HEAD
 from exlkit.util.errors import ExlkitError
 from exlkit.util.progress import tracked
 

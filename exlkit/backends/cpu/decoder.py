@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from exlkit.backends.cpu._native import Matrix, Program, Runtime
-from exlkit.checkpoint.architecture import FINAL_NORM, Architecture
 from exlkit.checkpoint.formats.quantized import QuantizedWeight
 from exlkit.checkpoint.weights import Weights
+from exlkit.families.architecture import FINAL_NORM, Architecture
 
 
 def pack(

@@ -6,10 +6,10 @@ from typing import Literal
 
 import numpy as np
 
-from exlkit.checkpoint.architecture import HEAD, layer_of
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.checkpoint.formats import exl2, gptq
 from exlkit.checkpoint.weights import Linear
+from exlkit.families.architecture import HEAD, layer_of
 
 Kernel = Literal["exl2", "gptq", "fp16"]
 

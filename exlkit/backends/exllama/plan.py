@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from exlkit.backends.exllama.formats import Formats
-from exlkit.checkpoint.architecture import HEAD, layer_of
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.checkpoint.formats import exl2
+from exlkit.families.architecture import HEAD, layer_of
 from exlkit.util.errors import ExlkitError
 
 GIB = 1 << 30

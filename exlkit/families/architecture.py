@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from exlkit.checkpoint.rope import read_head_dim
+from exlkit.families.rope import read_head_dim
 from exlkit.util.errors import ExlkitError, shown
 from exlkit.util.files import Fields
 

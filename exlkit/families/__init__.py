@@ -1,0 +1,1 @@
+"""Turns a config.json into a description of the decoder."""
