@@ -5,6 +5,7 @@ The names in `__all__` are the public API. Every other module is internal, and m
 
 import logging
 
+from exlkit.chat.template import ChatTemplate
 from exlkit.families.rope import Rope
 from exlkit.generation.options import Options
 from exlkit.generation.results import Chunk, Metrics, Result, TokenLogprob
@@ -12,7 +13,6 @@ from exlkit.generation.stream import Stream
 from exlkit.loading.info import ModelInfo, inspect
 from exlkit.model import Model, load
 from exlkit.text.streamer import TokenStreamer
-from exlkit.text.template import ChatTemplate
 from exlkit.util.errors import ExlkitError
 
 __all__ = [

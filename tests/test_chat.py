@@ -6,7 +6,7 @@ from helpers import EXL2, GPTQ, ROOT, copy_of, edit_json, read_json, write_json
 
 import exlkit
 from exlkit import ChatTemplate, ExlkitError
-from exlkit.text.chat import Chat
+from exlkit.chat.formatter import Chat
 from exlkit.text.tokenizer import TokenTable
 
 # Published templates are other people's text, so they are not kept in this repository.

@@ -5,9 +5,9 @@ from itertools import pairwise
 import pytest
 from helpers import GPTQ, ROOT
 
+from exlkit.chat.formatter import Chat
+from exlkit.chat.tools import CallParser, Style
 from exlkit.server.parsing import parse_chat
-from exlkit.server.tools import CallParser, Style
-from exlkit.text.chat import Chat
 from exlkit.text.tokenizer import TokenTable
 
 FUNCTIONS = [{"name": "f"}, {"name": "g"}]

@@ -4,12 +4,12 @@ import argparse
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from exlkit.chat.messages import joined
 from exlkit.cli import flags
 from exlkit.generation.options import Options
 from exlkit.generation.requests import Prompt
 from exlkit.loading.settings import Settings
 from exlkit.model import Model
-from exlkit.text.messages import joined
 from exlkit.util.errors import ExlkitError
 from exlkit.util.keywords import whole
 

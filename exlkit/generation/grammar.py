@@ -9,19 +9,9 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 from numpy.typing import NDArray
 
 from exlkit.generation.options import CONSTRAINTS, Options
+from exlkit.text.json_rules import JSON_RULES
 from exlkit.text.tokenizer import TokenTable
 from exlkit.util.errors import ExlkitError
-
-# At most one space after a comma or a colon, and none elsewhere: a model can spin on whitespace.
-# Nothing in a schema may loosen these, or have an unsupported keyword ignored.
-JSON_RULES = {
-    "whitespace_flexible": False,
-    "whitespace_pattern": None,
-    "item_separator": ", ?",
-    "key_separator": ": ?",
-    "lenient": False,
-    "coerce_one_of": False,
-}
 
 
 class Constraint:

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from exlkit.chat.formatter import Chat, Tools
+from exlkit.chat.messages import as_parts, checked_message, images_of
+from exlkit.chat.template import Message
 from exlkit.generation.drafts import Drafter, Guesser
 from exlkit.generation.generating import Event, Generation, Healing
 from exlkit.generation.options import CONSTRAINTS, Options
 from exlkit.generation.pictures import ImageSource, Pictures
 from exlkit.generation.reply import Reply
 from exlkit.generation.sampler import Sampler
-from exlkit.text.chat import Chat, Tools
-from exlkit.text.messages import as_parts, checked_message, images_of
-from exlkit.text.template import Message
 from exlkit.text.tokenizer import Tokenizer, TokenTable
 from exlkit.util.errors import ExlkitError, shown
 from exlkit.util.keywords import from_keywords, is_whole

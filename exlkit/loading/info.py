@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from exlkit.backends.exllama.plan import GIB, NOT_PARALLEL, GpuShare, Planner
+from exlkit.chat.formatter import Chat
 from exlkit.checkpoint.eos import eos_warnings
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.checkpoint.hub import find_folder
@@ -14,7 +15,6 @@ from exlkit.families.rope import Rope, with_overrides
 from exlkit.generation.options import READ_FROM_MODEL, sampling_defaults
 from exlkit.loading.settings import Settings
 from exlkit.quantize.starter import starter_folder
-from exlkit.text.chat import Chat
 from exlkit.util.keywords import from_keywords
 from exlkit.util.progress import stderr_is_terminal
 

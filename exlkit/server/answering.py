@@ -8,10 +8,10 @@ import time
 from collections.abc import Awaitable, Callable, MutableMapping, Sequence
 from typing import Any
 
+from exlkit.chat.tools import Json
 from exlkit.server.choices import Choice, Piece
 from exlkit.server.errors import HttpError
 from exlkit.server.parsing import Order
-from exlkit.server.tools import Json
 
 Send = Callable[[MutableMapping[str, Any]], Awaitable[None]]
 Receive = Callable[[], Awaitable[MutableMapping[str, Any]]]

@@ -12,6 +12,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from exlkit.chat.tools import Style
 from exlkit.generation.options import CONSTRAINTS
 from exlkit.generation.stream import Stream
 from exlkit.internals import requests_of, worker_of
@@ -21,7 +22,6 @@ from exlkit.server.choices import Choice
 from exlkit.server.errors import HttpError
 from exlkit.server.guards import Policy, read_json
 from exlkit.server.parsing import Order, parse_chat, parse_completion
-from exlkit.server.tools import Style
 from exlkit.util.errors import ExlkitError
 
 

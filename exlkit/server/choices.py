@@ -4,11 +4,11 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from exlkit.chat.tools import CLOSE, OPEN, CallParser, Json, Style
 from exlkit.generation.results import Result, TokenLogprob
 from exlkit.generation.stream import Stream
 from exlkit.server.errors import HttpError
 from exlkit.server.parsing import Order
-from exlkit.server.tools import CLOSE, OPEN, CallParser, Json, Style
 from exlkit.text.tokenizer import TokenTable
 from exlkit.util.errors import ExlkitError
 

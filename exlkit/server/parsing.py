@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from exlkit.chat import tools
+from exlkit.chat.messages import checked_message, images_of
+from exlkit.chat.tools import Json, Style
 from exlkit.generation.options import CONSTRAINTS
-from exlkit.server import tools
 from exlkit.server.guards import MAX_CHOICES
-from exlkit.server.tools import Json, Style
-from exlkit.text.messages import checked_message, images_of
 from exlkit.util.errors import ExlkitError, shown
 from exlkit.util.files import Fields
 

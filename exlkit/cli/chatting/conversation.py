@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from exlkit.text.messages import checked_message
+from exlkit.chat.messages import checked_message
 from exlkit.util.errors import ExlkitError, blaming
 from exlkit.util.files import MAX_FILE_BYTES, Fields
 

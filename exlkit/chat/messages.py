@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from exlkit.text.template import Message
+from exlkit.chat.template import Message
 from exlkit.util.errors import ExlkitError, shown
 
 Content = str | list[dict[str, Any]]

@@ -10,7 +10,7 @@ import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
-from exlkit.text.sandbox import BoundedEnvironment, bounded
+from exlkit.chat.sandbox import BoundedEnvironment, bounded
 from exlkit.util.errors import ExlkitError, shown
 
 Message = Mapping[str, Any]

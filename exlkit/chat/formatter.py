@@ -8,9 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from exlkit.chat.messages import as_parts, checked_message, joined, without_images
+from exlkit.chat.template import ChatTemplate, Message
 from exlkit.text.literal import LiteralEncoder
-from exlkit.text.messages import as_parts, checked_message, joined, without_images
-from exlkit.text.template import ChatTemplate, Message
 from exlkit.text.tokenizer import TokenTable, checked_text
 from exlkit.text.vocabularies import any_of
 from exlkit.util.errors import ExlkitError

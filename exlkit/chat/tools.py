@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from exlkit.generation.grammar import JSON_RULES
-from exlkit.text.chat import Chat
-from exlkit.text.messages import joined
+from exlkit.chat.formatter import Chat
+from exlkit.chat.messages import joined
+from exlkit.text.json_rules import JSON_RULES
 from exlkit.text.streamer import StopMatcher
 from exlkit.util.errors import ExlkitError, shown
 

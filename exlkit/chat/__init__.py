@@ -1,0 +1,1 @@
+"""Turns chat messages into a prompt, and a reply into its text and tool calls."""
