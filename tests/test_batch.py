@@ -7,7 +7,7 @@ import tracemalloc
 import pytest
 from helpers import EXL2, EXLKIT, GPTQ
 
-from exlkit.cli.batching.rows import read_rows
+from exlkit.cli.batch.rows import read_rows
 from exlkit.cli.main import main
 
 FLAGS = ["-m", str(GPTQ), "-n", "6", "--seed", "1", "-q"]

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from exlkit.cli import flags, prompts
-from exlkit.cli.chatting.conversation import Conversation, Messages
-from exlkit.cli.chatting.display import reply_display
-from exlkit.cli.chatting.reading import read_messages
+from exlkit.cli.chat.conversation import Conversation, Messages
+from exlkit.cli.chat.display import reply_display
+from exlkit.cli.chat.reading import read_messages
 from exlkit.cli.terminal import follow, harmless
 from exlkit.generation.options import Options
 from exlkit.internals import requests_of

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from exlkit.cli.batching.rows import Row
+from exlkit.cli.batch.rows import Row
 from exlkit.util.errors import ExlkitError
 
 _RECORD_START = b'{"line": '

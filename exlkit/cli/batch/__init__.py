@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from exlkit.cli import flags, prompts
-from exlkit.cli.batching import output
-from exlkit.cli.batching.rows import FORMATS, Row, format_of, read_rows
+from exlkit.cli.batch import output
+from exlkit.cli.batch.rows import FORMATS, Row, format_of, read_rows
 from exlkit.generation.options import CONSTRAINTS, Options
 from exlkit.generation.stream import Stream
 from exlkit.internals import requests_of
