@@ -5,7 +5,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from exlkit.backends.protocol import Backend
-from exlkit.generation.generating import PAUSED, Event
+from exlkit.generation.generation_job import PAUSED, Event
 from exlkit.generation.requests import Prompt, Requests
 from exlkit.generation.results import Chunk
 from exlkit.generation.worker import Worker

@@ -14,7 +14,7 @@ from exlkit.backends.protocol import Backend
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.generation.drafts import Guesser, ModelGuesser, NgramGuesser
 from exlkit.generation.engine import Engine
-from exlkit.generation.generating import Generation
+from exlkit.generation.generation_job import Generation
 from exlkit.generation.jobs import Scoring
 from exlkit.generation.options import Options
 from exlkit.generation.requests import Prompt, Requests

@@ -9,7 +9,7 @@ from fake_backend import VOCAB, FakeBackend, Letters, naive_logits
 from exlkit import ExlkitError, Options, Result
 from exlkit.generation.drafts import Drafter, ModelGuesser, NgramGuesser
 from exlkit.generation.engine import Engine
-from exlkit.generation.generating import Generation
+from exlkit.generation.generation_job import Generation
 from exlkit.generation.jobs import Scoring
 from exlkit.generation.reply import Reply
 from exlkit.generation.sampler import Sampler

@@ -62,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
     for package in ("fastapi", "uvicorn"):
         import_extra(package, "exlkit serve", '".[server]"')
     from exlkit.server.app import Service
-    from exlkit.server.running import serve
+    from exlkit.server.runner import serve
 
     # The port is claimed first, so that a busy one is reported before a long load.
     with (

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from exlkit.backends.protocol import Span
-from exlkit.generation.pictures import Pictures
+from exlkit.generation.prompt_images import Pictures
 
 
 class Job(ABC):

@@ -11,9 +11,9 @@ from exlkit.chat.formatter import Chat, Tools
 from exlkit.chat.messages import as_parts, checked_message, images_of
 from exlkit.chat.template import Message
 from exlkit.generation.drafts import Drafter, Guesser
-from exlkit.generation.generating import Event, Generation, Healing
+from exlkit.generation.generation_job import Event, Generation, Healing
 from exlkit.generation.options import CONSTRAINTS, Options
-from exlkit.generation.pictures import ImageSource, Pictures
+from exlkit.generation.prompt_images import ImageSource, Pictures
 from exlkit.generation.reply import Reply
 from exlkit.generation.sampler import Sampler
 from exlkit.text.tokenizer import Tokenizer, TokenTable

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
 
-from exlkit.generation.generating import Event
+from exlkit.generation.generation_job import Event
 from exlkit.generation.jobs import Job
 from exlkit.generation.results import Chunk, Result
 

@@ -17,11 +17,11 @@ from exlkit.generation.options import CONSTRAINTS
 from exlkit.generation.stream import Stream
 from exlkit.internals import requests_of, worker_of
 from exlkit.model import Model
-from exlkit.server.answering import Answer
 from exlkit.server.choices import Choice
 from exlkit.server.errors import HttpError
 from exlkit.server.guards import Policy, read_json
 from exlkit.server.parsing import Order, parse_chat, parse_completion
+from exlkit.server.responses import Answer
 from exlkit.util.errors import ExlkitError
 
 

@@ -13,7 +13,7 @@ from exlkit.generation.bans import BanGuard
 from exlkit.generation.drafts import Drafter
 from exlkit.generation.jobs import Job
 from exlkit.generation.options import Options
-from exlkit.generation.pictures import Pictures
+from exlkit.generation.prompt_images import Pictures
 from exlkit.generation.reply import Reply
 from exlkit.generation.results import Chunk, FinishReason, Result, TokenLogprob
 from exlkit.generation.sampler import Sampler
