@@ -46,7 +46,7 @@ bench: $(VENV)/.installed
 	@$(BIN)/exlkit bench $(ARGS)
 
 sanitize: sanitized-build
-	$(SANITIZED_PYTHON) -m pytest -q --capture=sys -o pythonpath="$(CURDIR)/tests" $(CURDIR)/tests/test_kernels.py
+	$(SANITIZED_PYTHON) -m pytest -q --capture=sys -o pythonpath="$(CURDIR)/tests" $(CURDIR)/tests/backends/test_kernels.py
 
 fuzz: sanitized-build
 	$(SANITIZED_PYTHON) $(CURDIR)/tests/fuzz.py $(ARGS)

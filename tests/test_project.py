@@ -57,17 +57,21 @@ KEYWORDS = {
     "xtc_probability xtc_threshold",
 }
 LAYERS = [
-    "errors files keywords extras progress",
+    "util",
     "text",
+    "families",
     "checkpoint",
+    "quantize",
     "backends",
-    "generation vision",
-    "settings info backend_choice model internals __init__",
+    "chat vision",
+    "generation",
+    "loading",
+    "model internals __init__",
     "kernels_bench server compat",
     "cli __main__",
 ]
 # These share a layer, and still may not import each other.
-APART = {"generation", "vision", "kernels_bench", "server", "compat"}
+APART = {"chat", "vision", "kernels_bench", "server", "compat"}
 
 
 def test_the_public_names():

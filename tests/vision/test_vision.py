@@ -10,7 +10,7 @@ import openai
 import pytest
 from helpers import ROOT, copy_of, edit_json, edit_tensors, read_json, run_cli, run_script
 from PIL import Image, ImageDraw
-from test_server import serving
+from servers import serving
 from vision_reference import IMAGE, KINDS, Reference, chat, picture
 
 import exlkit
