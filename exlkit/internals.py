@@ -6,7 +6,7 @@ from typing import Any
 
 from exlkit.backends.protocol import Backend
 from exlkit.generation.generation_job import PAUSED, Event
-from exlkit.generation.requests import Prompt, Requests
+from exlkit.generation.requests import Prompt, RequestBuilder
 from exlkit.generation.results import Chunk
 from exlkit.generation.worker import Worker
 from exlkit.model import Model
@@ -20,7 +20,7 @@ def backend_of(model: Model) -> Backend:
     return model._worker.engine.backend
 
 
-def requests_of(model: Model) -> Requests:
+def requests_of(model: Model) -> RequestBuilder:
     return model._requests
 
 

@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 
 from exlkit.backends.protocol import Backend
 from exlkit.checkpoint.folder import Checkpoint
-from exlkit.generation.drafts import Guesser, ModelGuesser, NgramGuesser
+from exlkit.generation.drafts import DraftProposer, ModelProposer, NgramProposer
 from exlkit.generation.engine import Engine
 from exlkit.generation.generation_job import Generation
 from exlkit.generation.jobs import Scoring
 from exlkit.generation.options import Options
-from exlkit.generation.requests import Prompt, Requests
+from exlkit.generation.requests import Prompt, RequestBuilder
 from exlkit.generation.results import Result
 from exlkit.generation.stream import Channel, Stream
 from exlkit.generation.worker import Worker
@@ -25,7 +25,7 @@ from exlkit.loading.backend_choice import start_backend
 from exlkit.loading.info import ModelInfo, ModelName, open_model
 from exlkit.loading.settings import Settings
 from exlkit.text.tokenizer import Tokenizer
-from exlkit.util.errors import ExlkitError, blaming, shown
+from exlkit.util.errors import ExlkitError, error_context, short_repr
 from exlkit.util.keywords import from_keywords
 from exlkit.vision.encoder import ImageEncoder
 
@@ -53,13 +53,13 @@ def load(model: ModelName = None, **settings: Any) -> "Model":
     except BaseException:
         backend.close()
         raise
-    new_guesser: Callable[[], Guesser] | None = NgramGuesser if chosen.ngram_draft else None
+    new_proposer: Callable[[], DraftProposer] | None = NgramProposer if chosen.ngram_draft else None
     if draft is not None:
-        new_guesser = partial(ModelGuesser, Engine(draft), info.vocab_size)
+        new_proposer = partial(ModelProposer, Engine(draft), info.vocab_size)
     images = None
     if vision := checkpoint.vision:
         images = ImageEncoder(checkpoint, vision, info.context, chosen.image_options or {})
-    requests = Requests(
+    requests = RequestBuilder(
         checkpoint.tokens,
         chat,
         vocab_size=info.vocab_size,
@@ -67,7 +67,7 @@ def load(model: ModelName = None, **settings: Any) -> "Model":
         eos_ids=info.eos_token_ids,
         chat_eos_ids=info.chat_eos_token_ids,
         defaults=info.sampling_defaults,
-        new_guesser=new_guesser,
+        new_proposer=new_proposer,
         images=images,
     )
     return Model(info, requests, Worker(Engine(backend, chosen.reuse_prefix), draft))
@@ -88,8 +88,9 @@ def _start_draft(main: Checkpoint, info: ModelInfo, chosen: Settings) -> Backend
         ours, theirs = main.tokens.spelling(token), draft.tokens.spelling(token)
         if ours != theirs and token not in main.tokens.special_ids | draft.tokens.special_ids:
             raise ExlkitError(
-                f"draft_model has another tokenizer: its token {token} is {shown(theirs)}, and the "
-                f"model's is {shown(ours)}. Choose a small model of the same family."
+                f"draft_model has another tokenizer: its token {token} is {short_repr(theirs)}, "
+                "and the "
+                f"model's is {short_repr(ours)}. Choose a small model of the same family."
             )
     return start_backend(draft, draft_info, settings, beside=info.gpu_plan or ())[0]
 
@@ -97,7 +98,7 @@ def _start_draft(main: Checkpoint, info: ModelInfo, chosen: Settings) -> Backend
 class Model:
     """A loaded model, made by `load`. Any number of threads and tasks may use it at once."""
 
-    def __init__(self, info: ModelInfo, requests: Requests, worker: Worker) -> None:
+    def __init__(self, info: ModelInfo, requests: RequestBuilder, worker: Worker) -> None:
         self.info = info
         self.tokenizer = Tokenizer(requests.table)
         self.backend = worker.engine.backend.description
@@ -116,10 +117,10 @@ class Model:
     def generate_many(self, prompts: Iterable[Prompt], **options: Any) -> list[Result]:
         """Runs the prompts batched, and gives their results in the same order."""
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-            raise ExlkitError(f"prompts is {shown(prompts)}, and should be a list of prompts.")
+            raise ExlkitError(f"prompts is {short_repr(prompts)}, and should be a list of prompts.")
         chosen, prepared = self._requests.options(options), []
         for index, prompt in enumerate(prompts):
-            with blaming(f"prompts[{index}]"):
+            with error_context(f"prompts[{index}]"):
                 prepared.append(self._prepare(prompt, chosen))
         try:
             self._worker.submit([job for job, _ in prepared])

@@ -12,7 +12,7 @@ from exlkit.backends.cpu.machine import default_threads, instruction_set, start_
 from exlkit.checkpoint.formats import exl2
 from exlkit.checkpoint.formats.quantized import QuantizedWeight
 from exlkit.families.architecture import Architecture, read_architecture
-from exlkit.util.files import Fields
+from exlkit.util.files import JsonObject
 from exlkit.util.progress import tracked
 from kernels_bench.machine import measure_bandwidth
 from kernels_bench.results import new_results, spread
@@ -30,7 +30,7 @@ Kernel = tuple[str, Callable[[], object], int, int]
 
 
 def run_kernel_suite(suite: Suite, progress: bool) -> dict[str, Any]:
-    shape = read_architecture(Fields("the shape", SHAPES[suite.shape or "tinyllama-1.1b"]))
+    shape = read_architecture(JsonObject("the shape", SHAPES[suite.shape or "tinyllama-1.1b"]))
     results = new_results(dataclasses.asdict(suite))
     results["backend"] = f"cpu ({instruction_set()})"
     widths = [suite.bits] if suite.bits else exl2.WIDTHS

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from exlkit.util.errors import ExlkitError
-from exlkit.util.files import Fields, is_positive
+from exlkit.util.files import JsonObject, is_positive
 from kernels_bench.machine import describe_hardware, describe_versions
 
 VERSION = 1
@@ -46,23 +46,23 @@ def unit_of(row: Mapping[str, Any]) -> str:
     return "gmacs" if "samples_gmacs" in row else "ts"
 
 
-def read_results(path: Path) -> Fields:
-    file = Fields.read(path)
-    if file.count("version") > VERSION:
+def read_results(path: Path) -> JsonObject:
+    file = JsonObject.read(path)
+    if file.get_int("version") > VERSION:
         raise ExlkitError(
             f"{path} has version {file.get('version')}, and this exlkit reads up to {VERSION}. "
             "Upgrade exlkit."
         )
-    for row in file.items("rows") or [None]:
+    for row in file.get_list("rows") or [None]:
         samples = row.get(f"samples_{unit_of(row)}") if isinstance(row, dict) else None
         if not (isinstance(samples, list) and samples and all(map(is_positive, samples))):
-            raise file.wrong("rows", "the rows that `exlkit bench -o json` writes")
+            raise file.invalid("rows", "the rows that `exlkit bench -o json` writes")
     return file
 
 
-def add_comparison(results: dict[str, Any], old: Fields) -> list[str]:
+def add_comparison(results: dict[str, Any], old: JsonObject) -> list[str]:
     """Gives each row that the old run has too a `change`, and returns what else differs."""
-    earlier = {(row.get("test"), row.get("threads")): row for row in old.items("rows")}
+    earlier = {(row.get("test"), row.get("threads")): row for row in old.get_list("rows")}
     notes = []
     for row in results["rows"]:
         key = f"samples_{unit_of(row)}"
@@ -72,7 +72,7 @@ def add_comparison(results: dict[str, Any], old: Fields) -> list[str]:
         else:
             notes.append(f"{old.source} has no {row['test']} at {row['threads']} threads.")
     for section, key in (("hardware", "cpu"), ("model", "name"), ("model", "bits_per_weight")):
-        then, now = old.section(section).get(key), results.get(section, {}).get(key)
+        then, now = old.get_object(section).get(key), results.get(section, {}).get(key)
         if then != now:
             notes.append(f"{old.source} has {section} {key} {then}, and this run has {now}.")
     return notes

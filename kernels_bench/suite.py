@@ -6,22 +6,31 @@ from pathlib import Path
 from typing import Any
 
 from exlkit.util.errors import ExlkitError
-from exlkit.util.keywords import SWITCH, TEXT, Kind, check_keywords, keyword, one_of, require, whole
+from exlkit.util.keywords import (
+    SWITCH,
+    TEXT,
+    ValueType,
+    check_keywords,
+    integer,
+    keyword,
+    one_of,
+    require,
+)
 from kernels_bench.shapes import SHAPES
 
 DEFAULT_SUITE = Path(__file__).with_name("default.toml")
 
 
-def _counts(least: int, most: int = 1 << 24) -> Kind:
+def _counts(least: int, most: int = 1 << 24) -> ValueType:
     def accept(value: Any) -> tuple[int, ...]:
         items = value if isinstance(value, list | tuple) else [value]
         require(bool(items))
-        return tuple(dict.fromkeys(map(whole(least, most).accept, items)))
+        return tuple(dict.fromkeys(map(integer(least, most).accept, items)))
 
     def parse(text: str) -> list[int]:
         return [int(part) for part in text.split(",")]
 
-    return Kind(f"whole numbers from {least} to {most}, such as 2,4", accept, parse, "N,...")
+    return ValueType(f"whole numbers from {least} to {most}, such as 2,4", accept, parse, "N,...")
 
 
 _PATH = replace(TEXT, metavar="PATH")
@@ -61,7 +70,7 @@ class Suite:
     n_depth: Sequence[int] = keyword(_counts(0), "tokens already in the cache (0)", short="-d")
     streams: Sequence[int] = keyword(_counts(1, 256), "streams decoding at once (1)")
     threads: Sequence[int] | None = keyword(_counts(1, 1024), "CPU threads", short="-t")
-    repetitions: int = keyword(whole(1), "timed runs of each row (5)", short="-r")
+    repetitions: int = keyword(integer(1), "timed runs of each row (5)", short="-r")
     kernels: bool = keyword(SWITCH, "time the CPU kernels alone, not a model", default=False)
     drafts: bool = keyword(SWITCH, "time drafting against none, on two tasks", default=False)
     llama_bench: str | None = keyword(_PATH, "also time this llama-bench, in turn")

@@ -15,7 +15,7 @@ from exlkit.families.architecture import EMBEDDING, HEAD, Architecture, read_arc
 from exlkit.quantize.convert import Recipe, make_recipe
 from exlkit.quantize.writer import new_folder, write_json, write_tensors
 from exlkit.util.errors import ExlkitError
-from exlkit.util.files import Fields
+from exlkit.util.files import JsonObject
 from exlkit.util.progress import tracked
 
 Stored = dict[str, NDArray[Any]]
@@ -34,7 +34,7 @@ def write_random_model(
     group_size: int | None = None,
     progress: bool = False,
 ) -> None:
-    shape = read_architecture(Fields("the shape", config))
+    shape = read_architecture(JsonObject("the shape", config))
     if format_name == "fp16" and (bits or group_size):
         raise ExlkitError("fp16 has no bits or group_size. Leave them out.")
     if format_name == "awq" and bits not in (None, 4):

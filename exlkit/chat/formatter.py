@@ -14,7 +14,7 @@ from exlkit.text.literal import LiteralEncoder
 from exlkit.text.tokenizer import TokenTable, checked_text
 from exlkit.text.vocabularies import any_of
 from exlkit.util.errors import ExlkitError
-from exlkit.util.files import Fields, read_text
+from exlkit.util.files import JsonObject, read_text
 
 Tools = Sequence[Mapping[str, Any]] | None
 
@@ -28,7 +28,7 @@ _REPLY = "Probe reply"
 _TWO_TURNS = [{"role": "user", "content": "Probe"}, {"role": "assistant", "content": _REPLY}]
 
 
-class Chat:
+class ChatFormatter:
     """A broken template does not stop a model from loading: `problem` is raised on first use."""
 
     def __init__(self, folder: Path, table: TokenTable, override: str | Path | None) -> None:
@@ -177,7 +177,7 @@ class Chat:
 
 
 def _find_template(
-    folder: Path, config: Fields, override: str | Path | None, variant: str = "default"
+    folder: Path, config: JsonObject, override: str | Path | None, variant: str = "default"
 ) -> tuple[str, str] | tuple[None, None]:
     """The template's source and its text."""
     if override is not None:
@@ -191,7 +191,7 @@ def _find_template(
         if (folder / name).exists():
             return name, read_text(folder / name)
     for name in (config.file_name, "chat_template.json", "processor_config.json"):
-        file = config if name == config.file_name else Fields.read_if_present(folder / name)
+        file = config if name == config.file_name else JsonObject.read_if_present(folder / name)
         entry = file.get("chat_template")
         if isinstance(entry, list) and all(isinstance(one, dict) for one in entry):
             entry = {str(one.get("name")): one.get("template") for one in entry}

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from exlkit.chat.template import Message
-from exlkit.util.errors import ExlkitError, shown
+from exlkit.util.errors import ExlkitError, short_repr
 
 Content = str | list[dict[str, Any]]
 
@@ -13,7 +13,7 @@ def checked_message(index: int, message: object) -> dict[str, Any]:
     """The content becomes one string, or if it has images a list of text and image parts."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise ExlkitError(
-            f"Message {index} is {shown(message)}, "
+            f"Message {index} is {short_repr(message)}, "
             'and should be like {"role": "user", "content": "Hello"}.'
         )
     if message.get("images") or message.get("image"):
@@ -63,9 +63,12 @@ def _checked_part(index: int, part: object) -> Content:
                 source = source.get("url") if isinstance(source, Mapping) else source
                 if source is not None:
                     return [{"type": "image", "image": source}]
-            raise ExlkitError(f"Message {index} has an image part with no image: {shown(part)}.")
+            raise ExlkitError(
+                f"Message {index} has an image part with no image: {short_repr(part)}."
+            )
     found = part.get("text", part) if isinstance(part, Mapping) else part
     raise ExlkitError(
-        f"The content of message {index} holds {shown(found)}, and should be a string, or parts "
+        f"The content of message {index} holds {short_repr(found)}, and should be a string, or "
+        "parts "
         'like {"type": "text", "text": ...} and {"type": "image", "image": ...}.'
     )

@@ -11,7 +11,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
 from exlkit.chat.sandbox import BoundedEnvironment, bounded
-from exlkit.util.errors import ExlkitError, shown
+from exlkit.util.errors import ExlkitError, short_repr
 
 Message = Mapping[str, Any]
 
@@ -29,7 +29,7 @@ class ChatTemplate:
 
     def __init__(self, source: str, special_tokens: Mapping[str, str] | None = None) -> None:
         if not isinstance(source, str):
-            raise ExlkitError(f"A chat template should be Jinja text, but is {shown(source)}.")
+            raise ExlkitError(f"A chat template should be Jinja text, but is {short_repr(source)}.")
         if len(source) > MAX_TEMPLATE_CHARACTERS:
             raise ExlkitError(
                 f"The chat template has {len(source):,} characters, and the limit is "

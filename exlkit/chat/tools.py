@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from exlkit.chat.formatter import Chat
+from exlkit.chat.formatter import ChatFormatter
 from exlkit.chat.messages import joined
 from exlkit.text.json_rules import JSON_RULES
 from exlkit.text.streamer import StopMatcher
-from exlkit.util.errors import ExlkitError, shown
+from exlkit.util.errors import ExlkitError, short_repr
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 
@@ -33,7 +33,7 @@ class Style:
     is_native: bool  # False where the template's own way is unknown, and exlkit writes the text
 
     @classmethod
-    def of(cls, chat: Chat) -> "Style":
+    def of(cls, chat: ChatFormatter) -> "Style":
         text = chat.tool_text or chat.text or ""
         if chat.lists_tools and (OPEN in text or "ipython" in text):
             return cls(is_tagged=OPEN in text, is_native=True)
@@ -48,7 +48,7 @@ def checked_functions(tools: Any) -> list[Json]:
             ):
                 continue
         raise ExlkitError(
-            f"tools[{index}] is {shown(tool)}, and should be like "
+            f"tools[{index}] is {short_repr(tool)}, and should be like "
             '{"type": "function", "function": {"name": ..., "parameters": {...}}}.'
         )
     return [tool["function"] for tool in tools]

@@ -1,13 +1,15 @@
 """The tokens that end a reply, from every file that names one."""
 
 from exlkit.text.tokenizer import TokenTable
-from exlkit.util.files import Fields
+from exlkit.util.files import JsonObject
 
 
-def eos_by_file(config: Fields, generation: Fields, table: TokenTable) -> dict[str, set[int]]:
+def eos_by_file(
+    config: JsonObject, generation: JsonObject, table: TokenTable
+) -> dict[str, set[int]]:
     """Models disagree with themselves about EOS, and every id that any file names counts."""
     found = {
-        config.file_name: _ids(config) | _ids(config.section("text_config")),
+        config.file_name: _ids(config) | _ids(config.get_object("text_config")),
         generation.file_name: _ids(generation),
     }
     for file in (table.config, table.token_map):
@@ -65,9 +67,9 @@ def eos_warnings(by_file: dict[str, set[int]], table: TokenTable, vocab_size: in
     return warnings
 
 
-def _ids(file: Fields) -> set[int]:
+def _ids(file: JsonObject) -> set[int]:
     value = file.get("eos_token_id", [])
     ids = value if isinstance(value, list) else [value]
     if not all(type(token) is int for token in ids):
-        raise file.wrong("eos_token_id", "a token id or a list of them")
+        raise file.invalid("eos_token_id", "a token id or a list of them")
     return {token for token in ids if token >= 0}  # some files write -1 for none

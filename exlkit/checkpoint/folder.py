@@ -12,7 +12,7 @@ from exlkit.families.architecture import read_architecture
 from exlkit.families.rope import read_rope
 from exlkit.text.tokenizer import TokenTable
 from exlkit.util.errors import ExlkitError, Problems
-from exlkit.util.files import Fields, unreadable
+from exlkit.util.files import JsonObject, unreadable
 
 
 class Checkpoint:
@@ -24,36 +24,38 @@ class Checkpoint:
         try:
             if not os.path.lexists(folder / "config.json") and not weight_files(folder):
                 raise _no_config(folder)  # it is no model at all, and the rest would be noise
-            with problems.noting():
+            with problems.collect():
                 self._read_model(problems)
-            with problems.noting():
-                self.generation_config = Fields.read_if_present(folder / "generation_config.json")
-            with problems.noting():
+            with problems.collect():
+                self.generation_config = JsonObject.read_if_present(
+                    folder / "generation_config.json"
+                )
+            with problems.collect():
                 self.tokens = TokenTable(folder)
         except OSError as error:
             raise unreadable(folder, error) from None
         if all(hasattr(self, name) for name in ("architecture", "generation_config", "tokens")):
-            with problems.noting():
+            with problems.collect():
                 self.eos_by_file = eos_by_file(
                     self.whole_config, self.generation_config, self.tokens
                 )
-                problems.found += token_problems(
+                problems.messages += token_problems(
                     self.eos_by_file, self.tokens, self.architecture.vocab_size
                 )
         problems.raise_any()
 
     def _read_model(self, problems: Problems) -> None:
         tensors = settings = None
-        with problems.noting():
+        with problems.collect():
             tensors = Tensors.in_folder(self.folder)
         if not os.path.lexists(self.folder / "config.json"):
             raise _no_config(self.folder)
-        self.whole_config = Fields.read(self.folder / "config.json")
-        with problems.noting():
+        self.whole_config = JsonObject.read(self.folder / "config.json")
+        with problems.collect():
             settings = read_quant_settings(self.folder, self.whole_config)
         self.config, self.vision = split_config(self.whole_config)  # the text model's own
         self.architecture = read_architecture(self.config)
-        with problems.noting():
+        with problems.collect():
             self.rope = read_rope(self.config)
             if self.vision and sum(self.vision.rope_sections) not in (0, self.rope.dims // 2):
                 raise ExlkitError(

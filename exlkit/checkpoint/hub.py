@@ -5,7 +5,7 @@ import re
 from contextlib import nullcontext
 from pathlib import Path
 
-from exlkit.util.errors import ExlkitError, shown
+from exlkit.util.errors import ExlkitError, short_repr
 
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/[\w.-]+)(@(?P<revision>.+))?")
 _WANTED = ["*.json", "*.safetensors", "*.jinja", "tokenizer.model"]
@@ -16,7 +16,7 @@ _UNWANTED = ["*/*.json", "*/*.safetensors", "consolidated*", "measurement.json"]
 def find_folder(model: str | os.PathLike[str], progress: bool) -> Path:
     """A folder that exists wins over a hub name spelt the same."""
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
-        raise ExlkitError(f"model is {shown(model)}, and should be a folder or a hub name.")
+        raise ExlkitError(f"model is {short_repr(model)}, and should be a folder or a hub name.")
     path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path.expanduser raises on ~nobody)
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
         return path
@@ -43,7 +43,7 @@ def download(repository: str, revision: str | None, progress: bool) -> Path:
             )
     except errors.RevisionNotFoundError:
         raise ExlkitError(
-            f"{repository} has no revision {shown(revision)}. {_branches(repository)}"
+            f"{repository} has no revision {short_repr(revision)}. {_branches(repository)}"
         ) from None
     except errors.GatedRepoError:
         raise ExlkitError(

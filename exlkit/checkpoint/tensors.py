@@ -17,8 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from exlkit.checkpoint.vision import plain_name
-from exlkit.util.errors import ExlkitError, Problems, shown
-from exlkit.util.files import Fields, refuse_placeholder, unreadable
+from exlkit.util.errors import ExlkitError, Problems, short_repr
+from exlkit.util.files import JsonObject, refuse_placeholder, unreadable
 
 MAX_HEADER_BYTES = 32 << 20
 INDEX = "model.safetensors.index.json"
@@ -43,7 +43,7 @@ class Tensors:
         self.entries: dict[str, Entry] = {}
         problems = Problems()
         for path in paths:
-            with problems.noting():
+            with problems.collect():
                 header = _read_header(path)
                 if twice := next((name for name in header if name in self.entries), None):
                     raise ExlkitError(
@@ -63,8 +63,10 @@ class Tensors:
             wanted = sorted({shard for path in present for shard in _sibling_shards(path)})
         problems = Problems()
         if missing := [path.name for path in wanted if not os.path.lexists(path)]:
-            problems.found.append(f"{folder} lacks {', '.join(missing[:20])}. Download it again.")
-        with problems.noting():
+            problems.messages.append(
+                f"{folder} lacks {', '.join(missing[:20])}. Download it again."
+            )
+        with problems.collect():
             tensors = cls([path for path in wanted if os.path.lexists(path)])
         problems.raise_any()
         return tensors
@@ -141,12 +143,14 @@ def _sibling_shards(path: Path) -> list[Path]:
 
 
 def _indexed_files(folder: Path) -> list[Path]:
-    index = Fields.read_if_present(folder / INDEX)
-    names = list(index.section("weight_map").values.values())
+    index = JsonObject.read_if_present(folder / INDEX)
+    names = list(index.get_object("weight_map").values.values())
     if not all(
         isinstance(name, str) and re.fullmatch(r"[^/\\\0]{1,200}\.\w+", name) for name in names
     ):
-        raise index.wrong("weight_map", "a table of tensors and the files beside it that hold them")
+        raise index.invalid(
+            "weight_map", "a table of tensors and the files beside it that hold them"
+        )
     return [folder / name for name in sorted(set(names))]
 
 
@@ -175,7 +179,8 @@ def _read_header(path: Path) -> dict[str, Entry]:
             if length > MAX_HEADER_BYTES:
                 raise _not_safetensors(
                     path,
-                    f"it starts with {shown(opening[:16])}, which is not the length of a header of "
+                    f"it starts with {short_repr(opening[:16])}, which is not the length of a "
+                    "header of "
                     f"up to {MAX_HEADER_BYTES >> 20} MiB",
                 )
             if size < 8 + length:
@@ -207,7 +212,7 @@ def _entry(path: Path, name: str, fields: object, data_start: int) -> Entry:
             known = dtype in _DTYPES
             if not known or math.prod(shape) * np.dtype(_DTYPES[dtype]).itemsize == end - start:
                 return Entry(path, name, dtype, tuple(shape), data_start + start, end - start)
-    raise _not_safetensors(path, f"its entry for {shown(name)} is {shown(fields)}")
+    raise _not_safetensors(path, f"its entry for {short_repr(name)} is {short_repr(fields)}")
 
 
 def _not_safetensors(path: Path, reason: str) -> ExlkitError:

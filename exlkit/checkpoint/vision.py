@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from exlkit.util.errors import ExlkitError, shown
-from exlkit.util.files import Fields
+from exlkit.util.errors import ExlkitError, short_repr
+from exlkit.util.files import JsonObject
 
 # The class named in `architectures`, its `model_type`, and its usual image token.
 _FAMILIES = {
@@ -48,9 +48,9 @@ class Vision:
     rope_sections: tuple[int, ...]  # M-RoPE's pairs for time, height and width; else empty
 
 
-def split_config(config: Fields) -> tuple[Fields, Vision | None]:
+def split_config(config: JsonObject) -> tuple[JsonObject, Vision | None]:
     """The text model's config, as if it stood alone."""
-    names = [str(name) for name in config.items("architectures")]
+    names = [str(name) for name in config.get_list("architectures")]
     names = names or [
         name for name, (kind, _) in _FAMILIES.items() if kind == config.get("model_type")
     ]
@@ -58,27 +58,27 @@ def split_config(config: Fields) -> tuple[Fields, Vision | None]:
         return config, None
     kind, usual_token = _FAMILIES[names[0]]
     is_qwen = kind.startswith("qwen")
-    text = config.section("text_config") if config.has("text_config") or not is_qwen else config
-    family = "qwen2" if is_qwen else text.text("model_type", "llama")
-    tower = config.section("vision_config").get("model_type")
+    text = config.get_object("text_config") if config.has("text_config") or not is_qwen else config
+    family = "qwen2" if is_qwen else text.get_str("model_type", "llama")
+    tower = config.get_object("vision_config").get("model_type")
     if family not in _TEXT_DEFAULTS or tower == "pixtral":
         raise ExlkitError(
-            f"{config.source} describes {names[0]} with a {shown(family)} text model and a "
-            f"{shown(tower)} tower, which exlkit does not run."
+            f"{config.source} describes {names[0]} with a {short_repr(family)} text model and a "
+            f"{short_repr(tower)} tower, which exlkit does not run."
         )
     values = _TEXT_DEFAULTS[family] | ({"rope_theta": 1e6} if is_qwen else {}) | dict(text.values)
     values |= {"model_type": family, "architectures": None, "vision_config": None}
     values["tie_word_embeddings"] = any(
-        one.flag("tie_word_embeddings", False) for one in (config, text)
+        one.get_bool("tie_word_embeddings", False) for one in (config, text)
     )
     token_key = "image_token_index" if config.has("image_token_index") else "image_token_id"
     vision = Vision(
         name=names[0],
         kind=kind,
-        image_token_id=config.count(token_key, usual_token, least=0),
+        image_token_id=config.get_int(token_key, usual_token, least=0),
         rope_sections=_rope_sections(text) if is_qwen else (),
     )
-    return Fields(config.source, values), vision
+    return JsonObject(config.source, values), vision
 
 
 def plain_name(stored: str) -> str:
@@ -93,11 +93,11 @@ def tower_names(entries: Mapping[str, object]) -> list[str]:
     return [name for name in entries if not name.startswith(_TEXT_TENSORS)]
 
 
-def _rope_sections(text: Fields) -> tuple[int, ...]:
-    rope = text.section("rope_scaling" if text.has("rope_scaling") else "rope_parameters")
-    sections = rope.items("mrope_section") or [16, 24, 24]
+def _rope_sections(text: JsonObject) -> tuple[int, ...]:
+    rope = text.get_object("rope_scaling" if text.has("rope_scaling") else "rope_parameters")
+    sections = rope.get_list("mrope_section") or [16, 24, 24]
     if len(sections) != 3 or not all(
         type(count) is int and 0 <= count < 1024 for count in sections
     ):
-        raise rope.wrong("mrope_section", "three whole numbers")
+        raise rope.invalid("mrope_section", "three whole numbers")
     return tuple(sections)

@@ -47,20 +47,20 @@ class Weights:
         problems = Problems()
         layers = 1 + max((layer_of(name) or 0 for name in tensors.entries), default=0)
         if layers != architecture.layers:
-            problems.found.append(
+            problems.messages.append(
                 f"The weights in {tensors.folder} have {layers} layers, and config.json gives "
                 f"{architecture.layers}. A shard may be missing, or the config be another model's."
             )
         for module, shape in floats.items():
             if (layer_of(module) or 0) < layers:
-                with problems.noting():
+                with problems.collect():
                     tensors.check(f"{module}.weight", FLOATS, *shape)
         for module, shape in shapes.items():
             if (layer_of(module) or 0) < layers:
-                with problems.noting():
+                with problems.collect():
                     tied = module == HEAD and architecture.tied_head
                     self.linears[module] = self._find(module, *shape, tied=tied)
-        problems.found = _first_of_each_kind(problems.found)
+        problems.messages = _first_of_each_kind(problems.messages)
         problems.raise_any()
         self._split_fused(architecture)
 

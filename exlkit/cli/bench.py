@@ -7,7 +7,7 @@ from typing import Any
 
 from exlkit.cli import flags
 from exlkit.loading.settings import Settings
-from exlkit.util.errors import ExlkitError, blaming
+from exlkit.util.errors import ExlkitError, error_context
 from exlkit.util.keywords import keyword_names
 from exlkit.util.progress import stderr_is_terminal
 from kernels_bench import plot, report
@@ -75,7 +75,7 @@ def _load_keywords(values: dict[str, Any]) -> dict[str, Any]:
 
 def read_suite(path: Path) -> dict[str, Any]:
     values = flags.read_toml(path, [*keyword_names(Suite), *_LOAD_KEYWORDS])
-    with blaming(path):
+    with error_context(path):
         flags.pick({"shape": None if "model" in values else "tiny"} | values, Suite)
         _load_keywords(values)
     return flags.with_paths_beside(path, values)

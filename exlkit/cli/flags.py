@@ -10,9 +10,9 @@ from typing import Any
 
 from exlkit.generation.options import CONSTRAINTS, Options
 from exlkit.loading.settings import Settings
-from exlkit.util.errors import ExlkitError, blaming, shown, suggestion
+from exlkit.util.errors import ExlkitError, did_you_mean, error_context, short_repr
 from exlkit.util.files import read_text
-from exlkit.util.keywords import SWITCH, TEXT, Kind, keyword_names
+from exlkit.util.keywords import SWITCH, TEXT, ValueType, keyword_names
 
 MODEL_HELP = "a folder, or a hub name with an optional @revision"
 
@@ -37,7 +37,7 @@ def add_keywords(
     for field in dataclasses.fields(cls):
         if field.name in skip:
             continue
-        kind: Kind = field.metadata["kind"]
+        kind: ValueType = field.metadata["value_type"]
         how: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
         if kind.parse is not None:
             action = "append" if kind.repeats else "store"
@@ -49,17 +49,17 @@ def add_keywords(
     return group
 
 
-def parse_value(name: str, kind: Kind, text: str) -> Any:
+def parse_value(name: str, kind: ValueType, text: str) -> Any:
     """A keyword's value from text that someone typed, in a chat or a spreadsheet."""
     switches = {"true": True, "on": True, "yes": True, "false": False, "off": False, "no": False}
     try:
         value = kind.parse(text) if kind.parse else switches[text.lower()]
     except (KeyError, ValueError):
-        raise ExlkitError(f"{name} is {shown(text)}, and should be {kind.expected}.") from None
+        raise ExlkitError(f"{name} is {short_repr(text)}, and should be {kind.expected}.") from None
     return kind.check(name, [value] if kind.repeats else value)
 
 
-def flag_type(kind: Kind) -> Callable[[str], Any]:
+def flag_type(kind: ValueType) -> Callable[[str], Any]:
     def parse(text: str) -> Any:
         assert kind.parse is not None
         try:
@@ -96,20 +96,20 @@ def read_toml(path: Path, known: Collection[str]) -> dict[str, Any]:
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ExlkitError(f"{path} is not valid TOML: {error}.") from None
     values = {key.replace("-", "_"): value for key, value in table.items()}
-    with blaming(path):
+    with error_context(path):
         if len(values) < len(table):
             raise ExlkitError("One key is given twice, with - and with _. Remove one.")
         for key in [key for key in values if key not in known]:
             if isinstance(values[key], dict):
                 raise ExlkitError(f"Keys go at the top level. Remove the line [{key}].")
-            raise ExlkitError(f"There is no option named {key}. {suggestion(key, known)}")
+            raise ExlkitError(f"There is no option named {key}. {did_you_mean(key, known)}")
     return values
 
 
 def read_config(path: Path) -> dict[str, Any]:
     own = {"model": TEXT, "system": TEXT, "raw": SWITCH}
     values = read_toml(path, [*own, *keyword_names(Settings), *keyword_names(Options)])
-    with blaming(path):
+    with error_context(path):
         for key in own.keys() & values.keys():
             own[key].check(key, values[key])
         pick(values, Settings)

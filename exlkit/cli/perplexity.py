@@ -12,7 +12,7 @@ from exlkit.cli import flags
 from exlkit.loading.settings import Settings
 from exlkit.model import load
 from exlkit.util.files import read_text
-from exlkit.util.keywords import whole
+from exlkit.util.keywords import integer
 from exlkit.util.progress import stderr_is_terminal
 from kernels_bench.perplexity import measure_perplexity
 
@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         *("-n", "--max-tokens", "--max_tokens"),
         dest="limit",
-        type=flags.flag_type(whole(2)),
+        type=flags.flag_type(integer(2)),
         metavar="N",
         help="use only the first N tokens",
     )

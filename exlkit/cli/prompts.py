@@ -11,7 +11,7 @@ from exlkit.generation.requests import Prompt
 from exlkit.loading.settings import Settings
 from exlkit.model import Model
 from exlkit.util.errors import ExlkitError
-from exlkit.util.keywords import whole
+from exlkit.util.keywords import integer
 
 
 def add_arguments(parser: argparse.ArgumentParser, can_be_raw: bool = True) -> None:
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser, can_be_raw: bool = True) -> N
         "--stop-id",
         dest="stop",
         action="append",
-        type=flags.flag_type(whole(0)),
+        type=flags.flag_type(integer(0)),
         metavar="ID",
         help="also end at this token id; may be repeated",
     )

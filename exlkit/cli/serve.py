@@ -14,7 +14,7 @@ from exlkit.model import load
 from exlkit.server.guards import Policy, is_loopback
 from exlkit.util.errors import ExlkitError
 from exlkit.util.extras import import_extra
-from exlkit.util.keywords import whole
+from exlkit.util.keywords import integer
 
 EXAMPLES = """\
   exlkit serve
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="the address to listen on (127.0.0.1)")
     add(
         "--port",
-        type=flags.flag_type(whole(0, 65535)),
+        type=flags.flag_type(integer(0, 65535)),
         default=8000,
         help="0 is any free one (8000)",
     )
@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         *("--max-queue", "--max_queue"),
-        type=flags.flag_type(whole(1)),
+        type=flags.flag_type(integer(1)),
         default=Policy().max_queue,
         metavar="N",
         help="most sequences running or waiting (%(default)s)",

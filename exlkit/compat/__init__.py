@@ -21,7 +21,7 @@ from exlkit.internals import paced_chunks, requests_of
 from exlkit.model import Model
 from exlkit.text.literal import LiteralEncoder
 from exlkit.text.tokenizer import checked_text
-from exlkit.util.errors import ExlkitError, shown
+from exlkit.util.errors import ExlkitError, short_repr
 
 __all__ = ["Settings", "StreamingGenerator"]
 
@@ -164,7 +164,7 @@ class _Tokenizer:
 
     def single_id(self, token: str) -> int:
         if (found := self._table.id_of(token)) is None:
-            raise ExlkitError(f"{shown(token)} is not one token of this model.")
+            raise ExlkitError(f"{short_repr(token)} is not one token of this model.")
         return found
 
     def single_token(self, token_id: int) -> Any:

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 
 from exlkit.families.rope import read_head_dim
-from exlkit.util.errors import ExlkitError, shown
-from exlkit.util.files import Fields
+from exlkit.util.errors import ExlkitError, short_repr
+from exlkit.util.files import JsonObject
 
 EMBEDDING = "model.embed_tokens"
 FINAL_NORM = "model.norm"
@@ -113,41 +113,41 @@ class Architecture:
         } | {FINAL_NORM: self.hidden_size}
 
 
-def read_architecture(config: Fields) -> Architecture:
+def read_architecture(config: JsonObject) -> Architecture:
     name, family = _identify(config)
-    if name in FAMILIES and config.text("hidden_act", "silu") not in ("silu", "swish"):
-        raise config.wrong("hidden_act", "silu, the only activation that exlkit runs")
-    heads = config.count("num_attention_heads")
-    kv_heads = config.count("num_key_value_heads", heads)
+    if name in FAMILIES and config.get_str("hidden_act", "silu") not in ("silu", "swish"):
+        raise config.invalid("hidden_act", "silu, the only activation that exlkit runs")
+    heads = config.get_int("num_attention_heads")
+    kv_heads = config.get_int("num_key_value_heads", heads)
     if heads % kv_heads:
-        raise config.wrong("num_key_value_heads", f"a divisor of the {heads} attention heads")
-    if (layers := config.count("num_hidden_layers")) > 1024:
-        raise config.wrong("num_hidden_layers", "at most 1024")
+        raise config.invalid("num_key_value_heads", f"a divisor of the {heads} attention heads")
+    if (layers := config.get_int("num_hidden_layers")) > 1024:
+        raise config.invalid("num_hidden_layers", "at most 1024")
     return Architecture(
         name=name,
         family=family,
-        vocab_size=config.count("vocab_size"),
-        hidden_size=config.count("hidden_size"),
-        intermediate_size=config.count("intermediate_size"),
+        vocab_size=config.get_int("vocab_size"),
+        hidden_size=config.get_int("hidden_size"),
+        intermediate_size=config.get_int("intermediate_size"),
         heads=heads,
         kv_heads=kv_heads,
         head_dim=read_head_dim(config),
-        norm_epsilon=config.positive("rms_norm_eps", 1e-6),
-        tied_head=config.flag("tie_word_embeddings", family in _TIED_BY_DEFAULT),
+        norm_epsilon=config.get_positive("rms_norm_eps", 1e-6),
+        tied_head=config.get_bool("tie_word_embeddings", family in _TIED_BY_DEFAULT),
         windows=_windows(config, family, layers),
     )
 
 
-def _identify(config: Fields) -> tuple[str, str]:
-    names = [str(name) for name in config.items("architectures")]
-    model_type = config.text("model_type", "")
+def _identify(config: JsonObject) -> tuple[str, str]:
+    names = [str(name) for name in config.get_list("architectures")]
+    model_type = config.get_str("model_type", "")
     if not names:
         known = FAMILIES | GPU_ONLY_FAMILIES
         names = [name for name, family in known.items() if family == model_type]
     if names and names[0] in GPU_ONLY_FAMILIES:
         return names[0], GPU_ONLY_FAMILIES[names[0]]
     if not names or names[0] not in FAMILIES or model_type not in ("", *FAMILIES.values()):
-        found = " ".join([*names[:1], f"(model_type {shown(model_type)})"])
+        found = " ".join([*names[:1], f"(model_type {short_repr(model_type)})"])
         raise ExlkitError(
             f"{config.source} describes {found}, which exlkit does not run. "
             f"It runs {_VERIFIED}, and on GPUs also "
@@ -157,19 +157,19 @@ def _identify(config: Fields) -> tuple[str, str]:
     return names[0], model_type or FAMILIES[names[0]]
 
 
-def _windows(config: Fields, family: str, layers: int) -> tuple[int | None, ...]:
+def _windows(config: JsonObject, family: str, layers: int) -> tuple[int | None, ...]:
     """As in transformers, a null window is none, and for Mistral and Qwen an absent one is 4096."""
     is_qwen = family.startswith("qwen")
-    slides = config.flag("use_sliding_window", False) if is_qwen else family in _ALWAYS_SLIDING
+    slides = config.get_bool("use_sliding_window", False) if is_qwen else family in _ALWAYS_SLIDING
     default = 4096 if is_qwen or family == "mistral" else None
     if not slides or config.values.get("sliding_window", default) is None:
         return (None,) * layers
-    window = config.count("sliding_window", 4096)
+    window = config.get_int("sliding_window", 4096)
     if not config.has("layer_types"):
-        first = config.count("max_window_layers", 28, least=0) if is_qwen else 0
+        first = config.get_int("max_window_layers", 28, least=0) if is_qwen else 0
         return tuple(window if layer >= first else None for layer in range(layers))
-    kinds = config.items("layer_types")
+    kinds = config.get_list("layer_types")
     known = ("sliding_attention", "full_attention")
     if len(kinds) != layers or any(kind not in known for kind in kinds):
-        raise config.wrong("layer_types", f"{' or '.join(known)} for each of {layers} layers")
+        raise config.invalid("layer_types", f"{' or '.join(known)} for each of {layers} layers")
     return tuple(window if kind == "sliding_attention" else None for kind in kinds)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from exlkit.util.errors import ExlkitError, shown
-from exlkit.util.files import Fields, is_positive
+from exlkit.util.errors import ExlkitError, short_repr
+from exlkit.util.files import JsonObject, is_positive
 
 _KINDS = ("default", "linear", "dynamic", "yarn", "llama3", "longrope", "proportional")
 _OLD_NAMES = {"su": "longrope", "mrope": "default"}
@@ -44,8 +44,8 @@ class Rope:
     def from_config(cls, config_dict: Mapping[str, Any]) -> "Rope":
         """Reads the contents of a config.json."""
         if not isinstance(config_dict, Mapping):
-            raise ExlkitError(f"The config should be a dict, but is {shown(config_dict)}.")
-        return read_rope(Fields("config.json", config_dict))
+            raise ExlkitError(f"The config should be a dict, but is {short_repr(config_dict)}.")
+        return read_rope(JsonObject("config.json", config_dict))
 
     def frequencies(self, seq_len: int) -> tuple[NDArray[np.float64], float]:
         """Radians a position for each pair, and the factor on cos and sin.
@@ -88,39 +88,41 @@ class Rope:
         return f"{scaling}, theta {self.theta:.7g}"
 
 
-def read_rope(config: Fields) -> Rope:
+def read_rope(config: JsonObject) -> Rope:
     if config.has("text_config"):
-        config = config.section("text_config")
+        config = config.get_object("text_config")
     rope = _merged_parameters(config)
-    kind = rope.text("rope_type" if rope.has("rope_type") else "type", "default")
+    kind = rope.get_str("rope_type" if rope.has("rope_type") else "type", "default")
     kind = _OLD_NAMES.get(kind, kind)
     if kind not in _KINDS:
         raise ExlkitError(
-            f"{config.source} asks for RoPE scaling of kind {shown(kind)}. "
+            f"{config.source} asks for RoPE scaling of kind {short_repr(kind)}. "
             f"exlkit knows {', '.join(_KINDS)}."
         )
 
     head_dim = read_head_dim(config)
-    share = rope.positive("partial_rotary_factor", 1.0)
+    share = rope.get_positive("partial_rotary_factor", 1.0)
     dims = head_dim if kind == "proportional" else int(head_dim * share)
     if share > 1 or dims < 4 or dims % 2:
         raise ExlkitError(
             f"{config.source}: head_dim {head_dim} and partial_rotary_factor {share:g} rotate "
             f"{dims} dimensions. That should be an even number from 4 to head_dim."
         )
-    if (theta := rope.positive("rope_theta", 10000.0)) <= 1:
-        raise rope.wrong("rope_theta", "a number above 1")
-    length = config.count("max_position_embeddings", 2048)
+    if (theta := rope.get_positive("rope_theta", 10000.0)) <= 1:
+        raise rope.invalid("rope_theta", "a number above 1")
+    length = config.get_int("max_position_embeddings", 2048)
     plain = Rope(kind=kind, theta=theta, dims=dims, unscaled_length=length, scaled_length=length)
     if kind == "proportional":
-        return dataclasses.replace(plain, factor=rope.positive("factor", 1.0), moving_share=share)
+        return dataclasses.replace(
+            plain, factor=rope.get_positive("factor", 1.0), moving_share=share
+        )
     return plain if kind == "default" else _with_scaling(plain, rope)
 
 
-def read_head_dim(config: Fields) -> int:
+def read_head_dim(config: JsonObject) -> int:
     if config.has("head_dim") or config.get("model_type") == "qwen3":
-        return config.count("head_dim", 128)
-    return config.count("hidden_size") // config.count("num_attention_heads")
+        return config.get_int("head_dim", 128)
+    return config.get_int("hidden_size") // config.get_int("num_attention_heads")
 
 
 def with_overrides(
@@ -143,13 +145,13 @@ def with_overrides(
     return rope
 
 
-def _merged_parameters(config: Fields) -> Fields:
+def _merged_parameters(config: JsonObject) -> JsonObject:
     """One table from the three places that settings live in, by transformers' precedence."""
     merged = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
     for key in ("rope_parameters", "rope_scaling"):
-        given = {k: v for k, v in config.section(key).values.items() if v is not None}
+        given = {k: v for k, v in config.get_object(key).values.items() if v is not None}
         if any(isinstance(value, Mapping) for value in given.values()):
-            raise config.wrong(key, "one set of parameters for all layers")
+            raise config.invalid(key, "one set of parameters for all layers")
         if "type" in given:
             given.setdefault("rope_type", given["type"])
         merged |= given
@@ -160,55 +162,57 @@ def _merged_parameters(config: Fields) -> Fields:
         )
     if config.has("original_max_position_embeddings"):
         merged["original_max_position_embeddings"] = config.get("original_max_position_embeddings")
-    return Fields(config.source, {key: value for key, value in merged.items() if value is not None})
+    return JsonObject(
+        config.source, {key: value for key, value in merged.items() if value is not None}
+    )
 
 
-def _with_scaling(plain: Rope, rope: Fields) -> Rope:
+def _with_scaling(plain: Rope, rope: JsonObject) -> Rope:
     kind, length = plain.kind, plain.scaled_length
     if kind == "dynamic":
-        factor = rope.positive("factor")
+        factor = rope.get_positive("factor")
         return dataclasses.replace(plain, factor=factor, scaled_length=round(length * factor))
     if kind == "linear":
         # Files differ on whether their length is before or after scaling. Taking it as after never
         # runs a model past what it was trained for.
-        factor = rope.positive("factor")
-        unscaled = rope.count("original_max_position_embeddings", max(1, round(length / factor)))
+        factor = rope.get_positive("factor")
+        unscaled = rope.get_int("original_max_position_embeddings", max(1, round(length / factor)))
         return dataclasses.replace(plain, factor=factor, unscaled_length=unscaled)
 
-    unscaled = rope.count("original_max_position_embeddings", length, least=2)
-    factor = rope.positive("factor", None if kind == "llama3" else length / unscaled)
+    unscaled = rope.get_int("original_max_position_embeddings", length, least=2)
+    factor = rope.get_positive("factor", None if kind == "llama3" else length / unscaled)
     scaled = dataclasses.replace(plain, factor=factor, unscaled_length=unscaled)
     if kind == "llama3":
-        slow, fast = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
+        slow, fast = rope.get_positive("low_freq_factor"), rope.get_positive("high_freq_factor")
         if fast <= slow:
-            raise rope.wrong("high_freq_factor", f"above low_freq_factor, which is {slow:g}")
+            raise rope.invalid("high_freq_factor", f"above low_freq_factor, which is {slow:g}")
         return dataclasses.replace(scaled, slow_turns=slow, fast_turns=fast)
     if kind == "longrope":
         gain = math.sqrt(1 + math.log(factor, unscaled)) if factor > 1 else 1.0
         return dataclasses.replace(
             scaled,
-            attention_factor=rope.positive("attention_factor", gain),
+            attention_factor=rope.get_positive("attention_factor", gain),
             short_factors=_pair_factors(rope, "short_factor", plain.dims),
             long_factors=_pair_factors(rope, "long_factor", plain.dims),
         )
     gain = _yarn_gain(factor)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        gain = _yarn_gain(factor, rope.positive("mscale"))
-        gain /= _yarn_gain(factor, rope.positive("mscale_all_dim"))
+        gain = _yarn_gain(factor, rope.get_positive("mscale"))
+        gain /= _yarn_gain(factor, rope.get_positive("mscale_all_dim"))
     return dataclasses.replace(
         scaled,
         scaled_length=max(length, round(unscaled * factor)),
-        attention_factor=rope.positive("attention_factor", gain),
-        slow_turns=rope.positive("beta_slow") if rope.get("beta_slow") else plain.slow_turns,
-        fast_turns=rope.positive("beta_fast") if rope.get("beta_fast") else plain.fast_turns,
-        truncate=rope.flag("truncate", True),
+        attention_factor=rope.get_positive("attention_factor", gain),
+        slow_turns=rope.get_positive("beta_slow") if rope.get("beta_slow") else plain.slow_turns,
+        fast_turns=rope.get_positive("beta_fast") if rope.get("beta_fast") else plain.fast_turns,
+        truncate=rope.get_bool("truncate", True),
     )
 
 
-def _pair_factors(rope: Fields, key: str, dims: int) -> tuple[float, ...]:
-    factors = rope.items(key)
+def _pair_factors(rope: JsonObject, key: str, dims: int) -> tuple[float, ...]:
+    factors = rope.get_list(key)
     if len(factors) != dims // 2 or not all(map(is_positive, factors)):
-        raise rope.wrong(key, f"a list of {dims // 2} numbers above 0")
+        raise rope.invalid(key, f"a list of {dims // 2} numbers above 0")
     return tuple(map(float, factors))
 
 

@@ -11,7 +11,7 @@ from exlkit.generation.engine import Engine
 from exlkit.generation.jobs import Job
 
 # From a sequence, at most so many tokens that may follow it.
-Guesser = Callable[[list[int], int], list[int]]
+DraftProposer = Callable[[list[int], int], list[int]]
 
 _LONGEST_DRAFT = 8
 _LONGEST_REST = 32
@@ -20,7 +20,7 @@ _LONGEST_REST = 32
 class Drafter:
     """One request's drafts. They lengthen while they hit, and shorten and rest as they miss."""
 
-    def __init__(self, guess: Guesser) -> None:
+    def __init__(self, guess: DraftProposer) -> None:
         self._guess = guess
         self._length, self._misses, self._resting = 2, 0, 0
         self.drafted = self.accepted = 0
@@ -42,7 +42,7 @@ class Drafter:
         self._resting = min((1 << self._misses) // 2, _LONGEST_REST) if self._misses > 1 else 0
 
 
-class NgramGuesser:
+class NgramProposer:
     """Finds where the last tokens occurred before, and guesses what followed there."""
 
     _KEY = 3
@@ -69,7 +69,7 @@ def _common_tail(tokens: list[int], end: int) -> int:
     return next((n for n in range(limit) if tokens[end - 1 - n] != tokens[-1 - n]), limit)
 
 
-class ModelGuesser:
+class ModelProposer:
     """Asks a smaller model. Its engine's prefix reuse means that it computes only what is new."""
 
     def __init__(self, engine: Engine, vocab_size: int) -> None:

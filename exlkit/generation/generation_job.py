@@ -13,7 +13,7 @@ from exlkit.generation.bans import BanGuard
 from exlkit.generation.drafts import Drafter
 from exlkit.generation.jobs import Job
 from exlkit.generation.options import Options
-from exlkit.generation.prompt_images import Pictures
+from exlkit.generation.prompt_images import PromptImages
 from exlkit.generation.reply import Reply
 from exlkit.generation.results import Chunk, FinishReason, Result, TokenLogprob
 from exlkit.generation.sampler import Sampler
@@ -55,7 +55,7 @@ class Generation(Job):
         healing: Healing | None = None,
         constraint: "Constraint | None" = None,
         drafter: Drafter | None = None,
-        pictures: Pictures | None = None,
+        pictures: PromptImages | None = None,
     ) -> None:
         super().__init__(list(prompt), pictures)
         self._prompt_length = self._released = len(prompt)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from exlkit.backends.protocol import Span
-from exlkit.generation.prompt_images import Pictures
+from exlkit.generation.prompt_images import PromptImages
 
 
 class Job(ABC):
@@ -16,7 +16,7 @@ class Job(ABC):
     Other threads may set `cancelled`. All else belongs to the engine's thread.
     """
 
-    def __init__(self, tokens: list[int], pictures: Pictures | None = None) -> None:
+    def __init__(self, tokens: list[int], pictures: PromptImages | None = None) -> None:
         self.tokens, self._pictures = tokens, pictures
         self.computed = 0  # positions whose keys and values are in `pages`
         self.published = 0  # positions that other jobs may take from there
@@ -63,7 +63,7 @@ class Scoring(Job):
     """Collects the logits of every position."""
 
     def __init__(
-        self, tokens: list[int], vocab_size: int, pictures: Pictures | None = None
+        self, tokens: list[int], vocab_size: int, pictures: PromptImages | None = None
     ) -> None:
         super().__init__(tokens, pictures)
         self.logits: Future[NDArray[np.float32]] = Future()

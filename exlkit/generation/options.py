@@ -11,17 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from exlkit.util.errors import ExlkitError
-from exlkit.util.files import Fields, read_text
+from exlkit.util.files import JsonObject, read_text
 from exlkit.util.keywords import (
     SWITCH,
     TEXT,
-    Kind,
+    ValueType,
     check_keywords,
-    is_whole,
+    integer,
+    is_integer,
     keyword,
     number,
     require,
-    whole,
 )
 
 MAX_LIST_CHARACTERS = 250_000
@@ -43,7 +43,7 @@ READ_FROM_MODEL = (
 
 def _accept_stops(value: Any) -> tuple[str | int, ...]:
     stops = value if isinstance(value, list | tuple | set | frozenset) else [value]
-    require(all(isinstance(one, str) or (is_whole(one) and one >= 0) for one in stops))
+    require(all(isinstance(one, str) or (is_integer(one) and one >= 0) for one in stops))
     require(
         sum(len(one) + 1 if isinstance(one, str) else 1 for one in stops) <= MAX_LIST_CHARACTERS
     )
@@ -55,7 +55,7 @@ def _accept_biases(value: Any) -> dict[int, float]:
     pairs = list(value.items()) if isinstance(value, Mapping) else value
     require(isinstance(pairs, list) and all(isinstance(one, tuple) for one in pairs))
     for token, bias in pairs:
-        require(token.isdecimal() if isinstance(token, str) else is_whole(token) and token >= 0)
+        require(token.isdecimal() if isinstance(token, str) else is_integer(token) and token >= 0)
         require(isinstance(bias, numbers.Real) and not isinstance(bias, bool))
         require(bias == -math.inf or abs(bias) < 1e30)
     return {int(token): float(bias) for token, bias in pairs}
@@ -98,14 +98,18 @@ def _text_or_file(text: str) -> str:
     return read_text(Path(text)) if os.path.isfile(text) else text  # noqa: PTH113 (it may be long)
 
 
-_STRINGS = Kind("a string, or a list of them" + _WITHIN, _accept_strings, str, "TEXT", repeats=True)
-_SCHEMA = Kind("a JSON Schema, or a Pydantic class", _accept_schema, _text_or_file, "JSON|FILE")
-_TOOLS = Kind("a list of tools in OpenAI's form", _accept_tools, _text_or_file, "JSON|FILE")
+_STRINGS = ValueType(
+    "a string, or a list of them" + _WITHIN, _accept_strings, str, "TEXT", repeats=True
+)
+_SCHEMA = ValueType(
+    "a JSON Schema, or a Pydantic class", _accept_schema, _text_or_file, "JSON|FILE"
+)
+_TOOLS = ValueType("a list of tools in OpenAI's form", _accept_tools, _text_or_file, "JSON|FILE")
 _GRAMMAR = dataclasses.replace(TEXT, parse=_text_or_file, metavar="TEXT|FILE")
-_STOPS = Kind(
+_STOPS = ValueType(
     "a string, a token id, or a list of them" + _WITHIN, _accept_stops, str, "TEXT", repeats=True
 )
-_BIASES = Kind(
+_BIASES = ValueType(
     "token ids with the numbers to add to their logits",
     _accept_biases,
     _parse_bias,
@@ -120,11 +124,11 @@ _PENALTY = number("a number from -100 to 100", lambda value: abs(value) <= 100)
 class Options:
     """How to generate. A sampling option left as None takes the model's default."""
 
-    max_tokens: int | None = keyword(whole(1), "most tokens to generate (no limit)", short="-n")
+    max_tokens: int | None = keyword(integer(1), "most tokens to generate (no limit)", short="-n")
     temperature: float | None = keyword(
         number("a number from 0 to 1000", lambda value: 0 <= value <= 1000), "0 is greedy"
     )
-    top_k: int | None = keyword(whole(0), "keep the N likeliest tokens; 0 is off")
+    top_k: int | None = keyword(integer(0), "keep the N likeliest tokens; 0 is off")
     top_p: float | None = keyword(_SHARE, "keep the likeliest tokens that add up to X; 1 is off")
     min_p: float | None = keyword(_SHARE, "drop tokens under X times the best one; 0 is off")
     typical_p: float | None = keyword(
@@ -157,15 +161,15 @@ class Options:
         "how that penalty grows with each token of the phrase (1.75)",
         default=1.75,
     )
-    dry_allowed_length: int = keyword(whole(1), "tokens that may repeat freely (2)", default=2)
-    dry_range: int = keyword(whole(0), "how far back to look for repeats; 0 is all", default=0)
+    dry_allowed_length: int = keyword(integer(1), "tokens that may repeat freely (2)", default=2)
+    dry_range: int = keyword(integer(0), "how far back to look for repeats; 0 is all", default=0)
     dry_sequence_breakers: Sequence[str | int] = keyword(
         _STOPS, "a phrase ends at a token that holds this text", default=("\n", ":", '"', "*")
     )
     logit_bias: Mapping[int, float] | None = keyword(
         _BIASES, "add to a token's logit; -inf bans it"
     )
-    seed: int | None = keyword(whole(-(2**63), 2**64), "makes sampling repeatable")
+    seed: int | None = keyword(integer(-(2**63), 2**64), "makes sampling repeatable")
     stop: str | int | Sequence[str | int] = keyword(
         _STOPS, "also end at this text; may be repeated", default=()
     )
@@ -182,7 +186,7 @@ class Options:
     tools: Sequence[Mapping[str, Any]] | None = keyword(
         _TOOLS, "tools for the chat template to list"
     )
-    logprobs: int | None = keyword(whole(0, 100), "give log-probabilities, with N alternatives")
+    logprobs: int | None = keyword(integer(0, 100), "give log-probabilities, with N alternatives")
     logprobs_after_sampling: bool = keyword(
         SWITCH, "give those of the sampler's distribution, not the model's", default=False
     )
@@ -207,7 +211,7 @@ class Options:
         return dataclasses.replace(self, **unset)
 
 
-def sampling_defaults(generation_config: Fields) -> tuple[dict[str, float], list[str]]:
+def sampling_defaults(generation_config: JsonObject) -> tuple[dict[str, float], list[str]]:
     """The defaults of a model, and a warning for each value in its file that cannot be used."""
     defaults, warnings = dict(_FALLBACK_SAMPLING), []
     for name in filter(generation_config.has, READ_FROM_MODEL):

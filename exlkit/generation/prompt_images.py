@@ -18,7 +18,7 @@ class ImageSource(Protocol):
     def close(self) -> None: ...
 
 
-class Pictures:
+class PromptImages:
     """The prompt's image tokens take the images' rows, in order."""
 
     def __init__(

@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from exlkit.chat.formatter import Chat, Tools
+from exlkit.chat.formatter import ChatFormatter, Tools
 from exlkit.chat.messages import as_parts, checked_message, images_of
 from exlkit.chat.template import Message
-from exlkit.generation.drafts import Drafter, Guesser
+from exlkit.generation.drafts import Drafter, DraftProposer
 from exlkit.generation.generation_job import Event, Generation, Healing
 from exlkit.generation.options import CONSTRAINTS, Options
-from exlkit.generation.prompt_images import ImageSource, Pictures
+from exlkit.generation.prompt_images import ImageSource, PromptImages
 from exlkit.generation.reply import Reply
 from exlkit.generation.sampler import Sampler
 from exlkit.text.tokenizer import Tokenizer, TokenTable
-from exlkit.util.errors import ExlkitError, shown
-from exlkit.util.keywords import from_keywords, is_whole
+from exlkit.util.errors import ExlkitError, short_repr
+from exlkit.util.keywords import from_keywords, is_integer
 
 if TYPE_CHECKING:
     from exlkit.generation.grammar import Grammars
@@ -33,24 +33,24 @@ class PromptTooLongError(ExlkitError):
     """Apart from the rest, for the server's error code."""
 
 
-class Requests:
+class RequestBuilder:
     def __init__(
         self,
         table: TokenTable,
-        chat: Chat,
+        chat: ChatFormatter,
         *,
         vocab_size: int,
         context: int,
         eos_ids: Collection[int],
         chat_eos_ids: Collection[int],
         defaults: Mapping[str, float],
-        new_guesser: Callable[[], Guesser] | None,
+        new_proposer: Callable[[], DraftProposer] | None,
         images: ImageSource | None,
     ) -> None:
         self.table, self.chat, self.images = table, chat, images
         self._vocab_size, self._context, self._defaults = vocab_size, context, defaults
         self._eos_ids, self._chat_eos_ids = eos_ids, chat_eos_ids
-        self._new_guesser = new_guesser
+        self._new_proposer = new_proposer
         defined = np.zeros(vocab_size, bool)
         defined[[token for token in (*table.ids(), *eos_ids) if token < vocab_size]] = True
         self._undefined_ids = np.flatnonzero(~defined)
@@ -84,18 +84,19 @@ class Requests:
             healing=healing,
             constraint=constraint,
             pictures=pictures,
-            drafter=Drafter(self._new_guesser()) if self._new_guesser else None,
+            drafter=Drafter(self._new_proposer()) if self._new_proposer else None,
         )
 
     def checked_ids(self, ids: Any, name: str) -> list[int]:
         ids = ids.tolist() if hasattr(ids, "tolist") else ids
         if not isinstance(ids, list | tuple | range):
-            raise ExlkitError(f"{name} is {shown(ids)}, and should be a list of token ids.")
+            raise ExlkitError(f"{name} is {short_repr(ids)}, and should be a list of token ids.")
         for token in ids:
-            if not (type(token) is int or is_whole(token)) or not 0 <= token < self._vocab_size:
-                spelling = self.table.spelling(token) if is_whole(token) else None
+            if not (type(token) is int or is_integer(token)) or not 0 <= token < self._vocab_size:
+                spelling = self.table.spelling(token) if is_integer(token) else None
                 raise ExlkitError(
-                    f"{name} holds {shown(token)}{f' ({spelling})' if spelling else ''}, and this "
+                    f"{name} holds {short_repr(token)}{f' ({spelling})' if spelling else ''}, "
+                    "and this "
                     f"model's token ids are the whole numbers from 0 to {self._vocab_size - 1}."
                 )
         return [int(token) for token in ids]
@@ -116,7 +117,7 @@ class Requests:
             return b""
         return self.table.all_bytes.get(tokens[-1], b"")
 
-    def encode(self, prompt: Any, tools: Tools = None) -> tuple[list[int], Pictures | None]:
+    def encode(self, prompt: Any, tools: Tools = None) -> tuple[list[int], PromptImages | None]:
         if _is_chat(prompt):
             return self._encode_chat(prompt, tools)
         if tools:
@@ -128,7 +129,8 @@ class Requests:
             prompt = Tokenizer(self.table).encode(prompt)
         elif not (isinstance(prompt, list | tuple | range) or hasattr(prompt, "tolist")):
             raise ExlkitError(
-                f"The prompt is {shown(prompt)}, and should be a string, a list of token ids or "
+                f"The prompt is {short_repr(prompt)}, and should be a string, a list of token "
+                "ids or "
                 "a list of messages."
             )
         tokens = self.checked_ids(prompt, "The prompt")
@@ -136,7 +138,7 @@ class Requests:
             raise self._no_image()
         return tokens, None
 
-    def _encode_chat(self, prompt: Any, tools: Tools) -> tuple[list[int], Pictures | None]:
+    def _encode_chat(self, prompt: Any, tools: Tools) -> tuple[list[int], PromptImages | None]:
         messages = [checked_message(index, message) for index, message in enumerate(prompt)]
         texts = [part.get("text", "") for one in messages for part in as_parts(one["content"])]
         self._check_size(sum(map(len, texts)))
@@ -169,7 +171,7 @@ class Requests:
         # LLaVA's templates write no BOS, and leave it to the processor's tokenizer.
         if self.table.prefix_id is not None and tokens[:1] != [self.table.prefix_id]:
             tokens.insert(0, self.table.prefix_id)
-        return tokens, Pictures(tokens, images, self.images, seconds) if images else None
+        return tokens, PromptImages(tokens, images, self.images, seconds) if images else None
 
     def _no_image(self) -> ExlkitError:
         assert self.images is not None

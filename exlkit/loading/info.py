@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from exlkit.backends.exllama.plan import GIB, NOT_PARALLEL, GpuShare, Planner
-from exlkit.chat.formatter import Chat
+from exlkit.chat.formatter import ChatFormatter
 from exlkit.checkpoint.eos import eos_warnings
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.checkpoint.hub import find_folder
@@ -77,16 +77,16 @@ def find_model(model: ModelName, progress: bool) -> Path:
     return starter_folder(progress) if model is None else find_folder(model, progress)
 
 
-def open_model(model: ModelName, settings: Settings) -> tuple[Checkpoint, Chat, ModelInfo]:
+def open_model(model: ModelName, settings: Settings) -> tuple[Checkpoint, ChatFormatter, ModelInfo]:
     folder = find_model(model, shows_progress(settings))
     checkpoint = Checkpoint(folder)
     if settings.backend == "cpu":
         checkpoint.architecture.require_verified("The CPU backend")
-    chat = Chat(folder, checkpoint.tokens, settings.chat_template)
+    chat = ChatFormatter(folder, checkpoint.tokens, settings.chat_template)
     return checkpoint, chat, _describe(checkpoint, chat, settings)
 
 
-def _describe(checkpoint: Checkpoint, chat: Chat, settings: Settings) -> ModelInfo:
+def _describe(checkpoint: Checkpoint, chat: ChatFormatter, settings: Settings) -> ModelInfo:
     shape, weights = checkpoint.architecture, checkpoint.weights
     rope = with_overrides(
         checkpoint.rope,
@@ -148,7 +148,7 @@ def _default_context(rope: Rope, settings: Settings) -> int:
     return min(length, MAX_DEFAULT_CONTEXT, settings.cache_tokens or length)
 
 
-def _sources(checkpoint: Checkpoint, chat: Chat, settings: Settings) -> dict[str, str]:
+def _sources(checkpoint: Checkpoint, chat: ChatFormatter, settings: Settings) -> dict[str, str]:
     tokens, generation = checkpoint.tokens, checkpoint.generation_config
     overrides = ("rope_scale", "rope_yarn", "rope_alpha")
     naming_bos = (one.source for one in (tokens.config, tokens.token_map) if one.has("bos_token"))

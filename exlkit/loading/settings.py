@@ -10,13 +10,13 @@ from typing import Any
 from exlkit.util.errors import ExlkitError
 from exlkit.util.keywords import (
     SWITCH,
-    Kind,
+    ValueType,
     check_keywords,
+    integer,
     keyword,
     number,
     one_of,
     require,
-    whole,
 )
 
 
@@ -39,12 +39,14 @@ def _accept_split(value: Any) -> str | tuple[float, ...]:
 
 
 _GIB = number("GiB", lambda value: 0 <= value < 1e6)
-_SPLIT = Kind("auto, or the GiB to use on each GPU, such as 20,24", _accept_split, str, "GIB,...")
-_TOKENS = whole(2, 1 << 24)
+_SPLIT = ValueType(
+    "auto, or the GiB to use on each GPU, such as 20,24", _accept_split, str, "GIB,..."
+)
+_TOKENS = integer(2, 1 << 24)
 _FACTOR = number("a number from 0.01 to 10000", lambda value: 0.01 <= value <= 10000)
-_TABLE = Kind("a table, or a JSON object", _accept_table, json.loads, "JSON")
-_MODEL = Kind("a folder or a hub name", _accept_text_or_path, str, "MODEL")
-_TEMPLATE = Kind("Jinja text, or the path of a file of it", _accept_text_or_path, str, "FILE")
+_TABLE = ValueType("a table, or a JSON object", _accept_table, json.loads, "JSON")
+_MODEL = ValueType("a folder or a hub name", _accept_text_or_path, str, "MODEL")
+_TEMPLATE = ValueType("Jinja text, or the path of a file of it", _accept_text_or_path, str, "FILE")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -74,7 +76,7 @@ class Settings:
     image_options: Mapping[str, Any] | None = keyword(
         _TABLE, "settings for the image processor, such as max_pixels"
     )
-    threads: int | None = keyword(whole(1, 1024), "CPU threads (one a core)", short="-t")
+    threads: int | None = keyword(integer(1, 1024), "CPU threads (one a core)", short="-t")
     quantize_head: bool = keyword(
         SWITCH, "on the CPU, round a quantised model's float head to 8 bits (on)", default=True
     )

@@ -10,8 +10,8 @@ from exlkit.chat.messages import checked_message, images_of
 from exlkit.chat.tools import Json, Style
 from exlkit.generation.options import CONSTRAINTS
 from exlkit.server.guards import MAX_CHOICES
-from exlkit.util.errors import ExlkitError, shown
-from exlkit.util.files import Fields
+from exlkit.util.errors import ExlkitError, short_repr
+from exlkit.util.files import JsonObject
 
 # They say nothing of what to generate. There is one model, whatever name it is asked for by.
 _WITHOUT_EFFECT = (
@@ -45,37 +45,37 @@ class Order:
 
 
 def parse_completion(body: Json) -> Order:
-    fields = Fields("The request", body)
+    fields = JsonObject("The request", body)
     order = _parse_common(fields, _COMPLETION, is_chat=False)
     prompt = fields.get("prompt")
     if not isinstance(prompt, str | list) or prompt == []:
-        raise fields.wrong("prompt", "a string, a list of token ids, or a list of either")
+        raise fields.invalid("prompt", "a string, a list of token ids, or a list of either")
     is_several = isinstance(prompt, list) and all(isinstance(one, str | list) for one in prompt)
     order.prompts = prompt if is_several else [prompt]  # type: ignore[assignment]
     if any(isinstance(one, list) and one and isinstance(one[0], dict) for one in order.prompts):
-        raise fields.wrong("prompt", "text or token ids. Messages go to /v1/chat/completions")
-    if fields.count("best_of", order.copies) not in (1, order.copies):
-        raise fields.wrong("best_of", "left out, as exlkit returns every choice that it makes")
-    order.echoes = fields.flag("echo", False)
+        raise fields.invalid("prompt", "text or token ids. Messages go to /v1/chat/completions")
+    if fields.get_int("best_of", order.copies) not in (1, order.copies):
+        raise fields.invalid("best_of", "left out, as exlkit returns every choice that it makes")
+    order.echoes = fields.get_bool("echo", False)
     if order.echoes and fields.has("logprobs"):
         raise ExlkitError("exlkit gives no logprobs for the prompt. Leave out echo or logprobs.")
     return order
 
 
 def parse_chat(body: Json, style: Style) -> Order:
-    fields = Fields("The request", body)
+    fields = JsonObject("The request", body)
     order = _parse_common(fields, _CHAT, is_chat=True)
-    if not fields.items("messages"):
-        raise fields.wrong("messages", "a list of at least one message")
-    messages = [_message(index, one) for index, one in enumerate(fields.items("messages"))]
-    if fields.flag("logprobs", False):
-        order.options["logprobs"] = fields.count("top_logprobs", 0, least=0)
+    if not fields.get_list("messages"):
+        raise fields.invalid("messages", "a list of at least one message")
+    messages = [_message(index, one) for index, one in enumerate(fields.get_list("messages"))]
+    if fields.get_bool("logprobs", False):
+        order.options["logprobs"] = fields.get_int("top_logprobs", 0, least=0)
     elif fields.get("top_logprobs"):
         raise ExlkitError("top_logprobs needs logprobs to be true.")
 
     functions = tools.checked_functions(fields.get("tools", []))
     choice = fields.get("tool_choice", "auto")
-    order.allows_parallel_calls = fields.flag("parallel_tool_calls", True)
+    order.allows_parallel_calls = fields.get_bool("parallel_tool_calls", True)
     order.functions = [] if choice == "none" else functions
     if order.functions and any(name in order.options for name in CONSTRAINTS):
         raise ExlkitError('A constrained reply cannot call tools. Set tool_choice to "none".')
@@ -90,40 +90,40 @@ def parse_chat(body: Json, style: Style) -> Order:
     return order
 
 
-def _parse_common(fields: Fields, own: Sequence[str], is_chat: bool) -> Order:
+def _parse_common(fields: JsonObject, own: Sequence[str], is_chat: bool) -> Order:
     """Every other field is taken as one of exlkit's options, which are checked later."""
     read_here = {*_WITHOUT_EFFECT, *_COMMON, *own}
     options = {k: v for k, v in fields.values.items() if k not in read_here and v is not None}
     if fields.has("max_completion_tokens"):
-        options["max_tokens"] = fields.count("max_completion_tokens")
-    wanted = fields.section("response_format")
-    if (kind := wanted.text("type", "text")) != "text":
+        options["max_tokens"] = fields.get_int("max_completion_tokens")
+    wanted = fields.get_object("response_format")
+    if (kind := wanted.get_str("type", "text")) != "text":
         if kind not in ("json_object", "json_schema") or "schema" in options:
-            raise fields.wrong("response_format", "of type text, json_object or json_schema")
-        holder = wanted.section("json_schema") if kind == "json_schema" else wanted
+            raise fields.invalid("response_format", "of type text, json_object or json_schema")
+        holder = wanted.get_object("json_schema") if kind == "json_schema" else wanted
         if kind == "json_schema" and not holder.has("schema"):
             raise ExlkitError("response_format.json_schema.schema is missing.")
         options["schema"] = holder.get("schema", {"type": "object"})
-    if (copies := fields.count("n", 1)) > MAX_CHOICES:
-        raise fields.wrong("n", f"at most {MAX_CHOICES}")
+    if (copies := fields.get_int("n", 1)) > MAX_CHOICES:
+        raise fields.invalid("n", f"at most {MAX_CHOICES}")
     return Order(
         is_chat=is_chat,
         prompts=[],
         options=options,
         copies=copies,
-        streams=fields.flag("stream", False),
-        reports_usage=fields.section("stream_options").flag("include_usage", False),
+        streams=fields.get_bool("stream", False),
+        reports_usage=fields.get_object("stream_options").get_bool("include_usage", False),
     )
 
 
-def _chosen(fields: Fields, functions: Sequence[Json]) -> Sequence[Json]:
+def _chosen(fields: JsonObject, functions: Sequence[Json]) -> Sequence[Json]:
     match fields.get("tool_choice"):
         case "required" if functions:
             return functions
         case {"type": "function", "function": {"name": name}}:
             if named := [function for function in functions if function["name"] == name]:
                 return named
-    raise fields.wrong("tool_choice", '"auto", "none", or with tools "required" or one of them')
+    raise fields.invalid("tool_choice", '"auto", "none", or with tools "required" or one of them')
 
 
 def _message(index: int, given: Any) -> Json:
@@ -137,13 +137,14 @@ def _message(index: int, given: Any) -> Json:
     if message["role"] == "developer":
         message["role"] = "system"
     calls = []
-    for call in Fields(f"Message {index}", message).items("tool_calls"):
+    for call in JsonObject(f"Message {index}", message).get_list("tool_calls"):
         try:
             name, arguments = call["function"]["name"], call["function"].get("arguments") or {}
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
         except (KeyError, TypeError, ValueError, RecursionError):
             raise ExlkitError(
-                f"Message {index} has the tool call {shown(call)}, which should have a function "
+                f"Message {index} has the tool call {short_repr(call)}, which should have a "
+                "function "
                 "with a name, and arguments in JSON."
             ) from None
         calls.append(call | {"function": {"name": name, "arguments": arguments}})

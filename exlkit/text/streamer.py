@@ -4,7 +4,7 @@ import codecs
 from collections import deque
 from collections.abc import Iterable
 
-from exlkit.util.errors import ExlkitError, shown
+from exlkit.util.errors import ExlkitError, short_repr
 
 
 class StopMatcher:
@@ -91,7 +91,9 @@ class TokenStreamer:
     def __init__(self, stop: str | Iterable[str] = ()) -> None:
         stops = [stop] if isinstance(stop, str) else list(stop)
         if not all(isinstance(one, str) for one in stops):
-            raise ExlkitError(f"stop is {shown(stop)}, and should be a string or a list of them.")
+            raise ExlkitError(
+                f"stop is {short_repr(stop)}, and should be a string or a list of them."
+            )
         self._matcher = StopMatcher(stops)
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 

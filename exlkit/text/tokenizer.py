@@ -6,9 +6,9 @@ from functools import cached_property
 from pathlib import Path
 
 from exlkit.text.vocabularies import AddedToken, Encoder, read_vocabulary
-from exlkit.util.errors import ExlkitError, shown
-from exlkit.util.files import Fields
-from exlkit.util.keywords import is_whole
+from exlkit.util.errors import ExlkitError, short_repr
+from exlkit.util.files import JsonObject
+from exlkit.util.keywords import is_integer
 
 _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 
@@ -17,11 +17,11 @@ class TokenTable:
     """Every token's id, spelling and bytes."""
 
     def __init__(self, folder: Path) -> None:
-        self.config = Fields.read_if_present(folder / "tokenizer_config.json")
-        self.token_map = Fields.read_if_present(folder / "special_tokens_map.json")
+        self.config = JsonObject.read_if_present(folder / "tokenizer_config.json")
+        self.token_map = JsonObject.read_if_present(folder / "special_tokens_map.json")
         self.vocabulary = read_vocabulary(folder, self.config)
         self.named = self.named_in(self.token_map) | self.named_in(self.config)
-        self.added = self._merge_added(Fields.read_if_present(folder / "added_tokens.json"))
+        self.added = self._merge_added(JsonObject.read_if_present(folder / "added_tokens.json"))
         self.special_ids = frozenset(one.id for one in self.added.values() if one.special)
         self._added_by_id = {one.id: one for one in self.added.values()}
         self._pieces = {token: piece for piece, token in self.vocabulary.ids.items()}
@@ -29,12 +29,12 @@ class TokenTable:
         bos = self.named.get("bos_token", self.vocabulary.bos)
         self.bos_id = None if bos is None else self.id_of(bos)
         self.prefix_id = None
-        if self.config.flag("add_bos_token", self.vocabulary.bos is not None):
+        if self.config.get_bool("add_bos_token", self.vocabulary.bos is not None):
             leading = self.vocabulary.bos
             self.prefix_id = self.bos_id if leading is None else self.id_of(leading)
 
     @staticmethod
-    def named_in(file: Fields) -> dict[str, str]:
+    def named_in(file: JsonObject) -> dict[str, str]:
         """`bos_token` and its like, which templates see as variables."""
         entries = {f"{role}_token": file.get(f"{role}_token") for role in _ROLES}
         if isinstance(extra := file.get("extra_special_tokens"), dict):
@@ -69,17 +69,17 @@ class TokenTable:
         """Reads added tokens wherever they are spelt, and adds no BOS."""
         return self.vocabulary.encoder(list(self.added.values()))
 
-    def _merge_added(self, added_file: Fields) -> dict[str, AddedToken]:
+    def _merge_added(self, added_file: JsonObject) -> dict[str, AddedToken]:
         """By spelling. Where files give one id or one spelling twice, the later file stands."""
         tokens = [
-            AddedToken.read(token, Fields(added_file.source, {"content": content}))
+            AddedToken.read(token, JsonObject(added_file.source, {"content": content}))
             for content, token in added_file.values.items()
         ]
         tokens += self.vocabulary.added
-        listed = self.config.section("added_tokens_decoder")
+        listed = self.config.get_object("added_tokens_decoder")
         for key in listed.values:
             tokens.append(
-                AddedToken.read(int(key) if key.isdecimal() else key, listed.section(key))
+                AddedToken.read(int(key) if key.isdecimal() else key, listed.get_object(key))
             )
         merged = {
             one.content: one for one in {one.id: one for one in tokens}.values() if one.content
@@ -111,8 +111,8 @@ class Tokenizer:
     def decode(self, token_ids: Iterable[int], *, decode_special_tokens: bool = False) -> str:
         """The text of some tokens. After a BOS, the space that `encode` adds is taken off again."""
         ids = list(token_ids)
-        if not all(is_whole(token) and token >= 0 for token in ids):
-            raise ExlkitError(f"token_ids is {shown(ids)}, and should be a list of token ids.")
+        if not all(is_integer(token) and token >= 0 for token in ids):
+            raise ExlkitError(f"token_ids is {short_repr(ids)}, and should be a list of token ids.")
         hidden = frozenset() if decode_special_tokens else self._table.special_ids
         data = b"".join(self._table.token_bytes(token) for token in ids if token not in hidden)
         opens_text = ids[:1] == [self._table.bos_id] and self._table.vocabulary.adds_space
@@ -121,7 +121,7 @@ class Tokenizer:
 
 def checked_text(text: object) -> str:
     if not isinstance(text, str):
-        raise ExlkitError(f"The text to encode should be a string, but is {shown(text)}.")
+        raise ExlkitError(f"The text to encode should be a string, but is {short_repr(text)}.")
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -138,7 +138,7 @@ def _spelling(entry: object) -> str | None:
     return content if isinstance(content, str) and content else None
 
 
-def _extra_special(*files: Fields) -> list[str]:
+def _extra_special(*files: JsonObject) -> list[str]:
     keys = ("additional_special_tokens", "extra_special_tokens")
     lists = [file.get(key) for file in files for key in keys]
     entries = [entry for one in lists if isinstance(one, list) for entry in one]

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from exlkit.util.errors import ExlkitError, shown
-from exlkit.util.files import MAX_FILE_BYTES, Fields, read_bytes, refuse_placeholder
+from exlkit.util.errors import ExlkitError, short_repr
+from exlkit.util.files import MAX_FILE_BYTES, JsonObject, read_bytes, refuse_placeholder
 
 Encoder = Callable[[str], list[int]]
 
@@ -32,17 +32,17 @@ class AddedToken:
     normalized: bool = False
 
     @classmethod
-    def read(cls, token_id: object, entry: Fields) -> "AddedToken":
-        special = entry.flag("special", False)
+    def read(cls, token_id: object, entry: JsonObject) -> "AddedToken":
+        special = entry.get_bool("special", False)
         return cls(
-            id=Fields(entry.source, {"token id": token_id}).count("token id", least=0),
-            content=entry.text("content"),
+            id=JsonObject(entry.source, {"token id": token_id}).get_int("token id", least=0),
+            content=entry.get_str("content"),
             special=special,
-            lstrip=entry.flag("lstrip", False),
-            rstrip=entry.flag("rstrip", False),
-            single_word=entry.flag("single_word", False),
+            lstrip=entry.get_bool("lstrip", False),
+            rstrip=entry.get_bool("rstrip", False),
+            single_word=entry.get_bool("single_word", False),
             # Early Llama files normalise <s> and </s>, which then match only after a space.
-            normalized=entry.flag("normalized", False) and not special,
+            normalized=entry.get_bool("normalized", False) and not special,
         )
 
 
@@ -59,9 +59,9 @@ class Vocabulary(Protocol):
         """Encodes with exactly these added tokens, and puts nothing before or after."""
 
 
-def read_vocabulary(folder: Path, config: Fields) -> Vocabulary:
+def read_vocabulary(folder: Path, config: JsonObject) -> Vocabulary:
     if (folder / "tokenizer.json").exists():
-        return JsonVocabulary(Fields.read(folder / "tokenizer.json", MAX_FILE_BYTES))
+        return JsonVocabulary(JsonObject.read(folder / "tokenizer.json", MAX_FILE_BYTES))
     if (folder / "tokenizer.model").exists():
         return SentencePieceVocabulary(folder / "tokenizer.model", config)
     raise ExlkitError(
@@ -73,17 +73,17 @@ def read_vocabulary(folder: Path, config: Fields) -> Vocabulary:
 class JsonVocabulary:
     """tokenizer.json, encoded by the `tokenizers` package."""
 
-    def __init__(self, file: Fields) -> None:
+    def __init__(self, file: JsonObject) -> None:
         self._file = file
         self.source = file.source
-        self.ids = _read_pieces(file.section("model"))
-        entries = [Fields(file.source, {"token": one}) for one in file.items("added_tokens")]
-        tokens = [entry.section("token") for entry in entries]
+        self.ids = _read_pieces(file.get_object("model"))
+        entries = [JsonObject(file.source, {"token": one}) for one in file.get_list("added_tokens")]
+        tokens = [entry.get_object("token") for entry in entries]
         self.added = [AddedToken.read(token.get("id"), token) for token in tokens]
         self.bos = _leading_token(file)
 
         decoders = list(_stages(file, "decoder"))
-        kinds = {stage.text("type") for stage in decoders or _stages(file, "pre_tokenizer")}
+        kinds = {stage.get_str("type") for stage in decoders or _stages(file, "pre_tokenizer")}
         unknown = kinds - {"ByteLevel", "Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}
         if decoders and unknown:
             raise ExlkitError(
@@ -114,7 +114,7 @@ class JsonVocabulary:
             declared = {inner.token_to_id(one.content): one.id for one in added}
 
         def encode(text: str) -> list[int]:
-            with _package_errors(f"{self.source} cannot encode {shown(text)}"):
+            with _package_errors(f"{self.source} cannot encode {short_repr(text)}"):
                 (encoding,) = inner.encode_batch_fast([text], add_special_tokens=False)
             return [declared.get(token, token) for token in encoding.ids]
 
@@ -124,7 +124,7 @@ class JsonVocabulary:
 class SentencePieceVocabulary:
     """tokenizer.model, encoded by the `sentencepiece` package between added tokens."""
 
-    def __init__(self, path: Path, config: Fields) -> None:
+    def __init__(self, path: Path, config: JsonObject) -> None:
         from sentencepiece import SentencePieceProcessor
 
         self.source = str(path)
@@ -139,9 +139,9 @@ class SentencePieceVocabulary:
             raise ExlkitError(
                 f"{path} is not a SentencePiece model. Download it again, or add tokenizer.json."
             ) from None
-        if not config.flag("add_prefix_space", True):
+        if not config.get_bool("add_prefix_space", True):
             self._opening = self._continuing
-        self._space_after_added = config.flag("legacy", False)
+        self._space_after_added = config.get_bool("legacy", False)
 
         self.ids = {piece: token for token, piece in enumerate(pieces)}
         self.added = [
@@ -192,32 +192,36 @@ def any_of(literals: Sequence[str]) -> re.Pattern[str]:
     return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
 
-def _read_pieces(model: Fields) -> dict[str, int]:
+def _read_pieces(model: JsonObject) -> dict[str, int]:
     vocab: Any = model.get("vocab")
     if isinstance(vocab, list) and all(isinstance(one, list) and one for one in vocab):
         vocab = {str(one[0]): token for token, one in enumerate(vocab)}  # Unigram: [piece, score]
     if not isinstance(vocab, dict) or not all(type(n) is int and n >= 0 for n in vocab.values()):
-        raise model.wrong("vocab", "a table of tokens and their ids")
+        raise model.invalid("vocab", "a table of tokens and their ids")
     return vocab
 
 
-def _stages(parent: Fields, key: str) -> Iterator[Fields]:
+def _stages(parent: JsonObject, key: str) -> Iterator[JsonObject]:
     """The steps of one part of the pipeline, with sequences flattened."""
-    stage = parent.section(key)
+    stage = parent.get_object(key)
     if stage.get("type") == "Sequence":
         for name in ("decoders", "pretokenizers", "processors"):
-            for child in stage.items(name):
-                yield from _stages(Fields(parent.source, {key: child}), key)
+            for child in stage.get_list(name):
+                yield from _stages(JsonObject(parent.source, {key: child}), key)
     elif stage.values:
         yield stage
 
 
-def _leading_token(file: Fields) -> str | None:
+def _leading_token(file: JsonObject) -> str | None:
     for stage in _stages(file, "post_processor"):
-        for first in stage.items("single")[:1]:
-            token = Fields(file.source, {"single": first}).section("single").section("SpecialToken")
+        for first in stage.get_list("single")[:1]:
+            token = (
+                JsonObject(file.source, {"single": first})
+                .get_object("single")
+                .get_object("SpecialToken")
+            )
             if token.has("id"):
-                return token.text("id")
+                return token.get_str("id")
     return None
 
 

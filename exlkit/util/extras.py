@@ -6,12 +6,13 @@ from typing import Any
 from exlkit.util.errors import ExlkitError
 
 
-def import_extra(module: str, purpose: str, install: str) -> Any:
-    """`install` is what to give pip."""
+def import_extra(module: str, purpose: str, requirement: str) -> Any:
+    """Import a module, or raise an error that says `purpose` needs pip to install `requirement`."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        package = module.partition(".")[0]
         raise ExlkitError(
-            f"{purpose} needs {module.partition('.')[0]} ({error}). "
-            f"In exlkit's folder, run: pip install {install}"
+            f"{purpose} needs {package} ({error}). "
+            f"In exlkit's folder, run: pip install {requirement}"
         ) from None

@@ -6,64 +6,79 @@ import numbers
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from exlkit.util.errors import ExlkitError, shown, suggestion
+from exlkit.util.errors import ExlkitError, did_you_mean, short_repr
 
 T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Kind:
-    """`accept` normalises a value and `parse` reads one from a flag. Both raise ValueError."""
+class ValueType:
+    """The values that a keyword takes.
 
-    expected: str
-    accept: Callable[[Any], Any]
-    parse: Callable[[str], Any] | None  # None for a switch, which takes no value
+    `accept` and `parse` raise ValueError for any other value.
+    """
+
+    expected: str  # completes "... should be", in an error
+    accept: Callable[[Any], Any]  # checks a Python value and returns its normal form
+    parse: Callable[[str], Any] | None  # reads a flag's text; None for a switch, which has none
     metavar: str = ""
-    repeats: bool = False
+    repeats: bool = False  # whether the flag may be given several times, to make a list
 
     def check(self, name: str, value: Any) -> Any:
+        """Return the value in its normal form, or raise an error that names the keyword."""
         try:
             return self.accept(value)
         except (ValueError, OverflowError):
-            raise ExlkitError(f"{name} is {shown(value)}, and should be {self.expected}.") from None
+            raise ExlkitError(
+                f"{name} is {short_repr(value)}, and should be {self.expected}."
+            ) from None
 
 
-def require(holds: bool) -> None:
-    if not holds:
+def require(condition: bool) -> None:
+    """Reject a value from inside an `accept` function, unless the condition holds."""
+    if not condition:
         raise ValueError
 
 
-def is_whole(value: object) -> bool:
+def is_integer(value: object) -> bool:
+    """Return whether a value is a Python or NumPy integer. A bool is not."""
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
-def whole(least: int, most: int | None = None) -> Kind:
+def integer(least: int, most: int | None = None) -> ValueType:
+    """Return the type of the whole numbers within these bounds, which are inclusive."""
+
     def accept(value: Any) -> int:
-        require(is_whole(value) and least <= value and (most is None or value <= most))
+        require(is_integer(value))
+        require(value >= least)
+        require(most is None or value <= most)
         return int(value)
 
     bounds = f"of {least} or more" if most is None else f"from {least} to {most}"
-    return Kind(f"a whole number {bounds}", accept, int, "N")
+    return ValueType(f"a whole number {bounds}", accept, int, "N")
 
 
-def number(expected: str, holds: Callable[[float], bool] = lambda _: True) -> Kind:
+def number(expected: str, condition: Callable[[float], bool] = lambda _: True) -> ValueType:
+    """Return the type of the finite numbers that meet a condition, which `expected` words."""
+
     def accept(value: Any) -> float:
         require(isinstance(value, numbers.Real) and not isinstance(value, bool))
-        require(math.isfinite(value) and holds(value))
+        require(math.isfinite(value) and condition(value))
         return float(value)
 
-    return Kind(expected, accept, float, "X")
+    return ValueType(expected, accept, float, "X")
 
 
-def one_of(*choices: str | int) -> Kind:
-    parse = type(choices[0])
+def one_of(*choices: str | int) -> ValueType:
+    """Return the type of a fixed list of strings, or of integers."""
+    choice_type = type(choices[0])
 
     def accept(value: Any) -> Any:
-        require(type(value) is parse and value in choices)
+        require(type(value) is choice_type and value in choices)
         return value
 
     names = [str(choice) for choice in choices]
-    return Kind(f"one of {', '.join(names)}", accept, parse, "|".join(names))
+    return ValueType(f"one of {', '.join(names)}", accept, choice_type, "|".join(names))
 
 
 def _accept_switch(value: Any) -> bool:
@@ -76,24 +91,27 @@ def _accept_text(value: Any) -> str:
     return str(value)
 
 
-SWITCH = Kind("true or false", _accept_switch, None)
-TEXT = Kind("a string", _accept_text, str, "TEXT")
+SWITCH = ValueType("true or false", _accept_switch, None)
+TEXT = ValueType("a string", _accept_text, str, "TEXT")
 
 
-def keyword(kind: Kind, help_text: str, *, default: Any = None, short: str | None = None) -> Any:
-    return dataclasses.field(
-        default=default, metadata={"kind": kind, "help": help_text, "short": short}
-    )
+def keyword(
+    value_type: ValueType, help_text: str, *, default: Any = None, short: str | None = None
+) -> Any:
+    """Declare a dataclass field as a keyword. `short` is its short flag, such as "-n"."""
+    metadata = {"value_type": value_type, "help": help_text, "short": short}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 def check_keywords(instance: Any) -> None:
-    """Checks and normalises a frozen dataclass of `keyword` fields. None means the default."""
+    """Check and normalise each field of a frozen dataclass of keywords. None takes the default."""
     for field in dataclasses.fields(instance):
         value = getattr(instance, field.name)
-        checked = (
-            field.default if value is None else field.metadata["kind"].check(field.name, value)
-        )
-        object.__setattr__(instance, field.name, checked)
+        if value is None:
+            value = field.default
+        else:
+            value = field.metadata["value_type"].check(field.name, value)
+        object.__setattr__(instance, field.name, value)
 
 
 def keyword_names(cls: Any) -> list[str]:
@@ -101,8 +119,9 @@ def keyword_names(cls: Any) -> list[str]:
 
 
 def from_keywords(cls: type[T], values: Mapping[str, Any]) -> T:
+    """Build a dataclass of keywords. An unknown name raises, with the nearest known one."""
     known = keyword_names(cls)
     for name in values:
         if name not in known:
-            raise ExlkitError(f"There is no option named {name}. {suggestion(name, known)}")
+            raise ExlkitError(f"There is no option named {name}. {did_you_mean(name, known)}")
     return cls(**values)

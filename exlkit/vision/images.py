@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from exlkit.util.errors import ExlkitError, shown
+from exlkit.util.errors import ExlkitError, short_repr
 from exlkit.util.extras import import_extra
 from exlkit.util.files import read_bytes
 
@@ -49,10 +49,12 @@ def _read(source: object) -> tuple[str, bytes]:
             raise ExlkitError("An image's data URL should be like data:image/png;base64,...")
         return "The image", base64.b64decode(payload)
     if isinstance(source, str) and source.lower().startswith(("http://", "https://")):
-        raise ExlkitError(f"exlkit fetches no URL. Download {shown(source)} and pass the file.")
+        raise ExlkitError(
+            f"exlkit fetches no URL. Download {short_repr(source)} and pass the file."
+        )
     if not isinstance(source, str | os.PathLike):
         raise ExlkitError(
-            f"An image is {shown(source)}, and should be a path, data URL or PIL image."
+            f"An image is {short_repr(source)}, and should be a path, data URL or PIL image."
         )
     path = Path(os.fspath(source).removeprefix("file://"))
     return str(path), read_bytes(path)

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.checkpoint.tensors import FLOATS, to_float32
 from exlkit.checkpoint.vision import Vision, tower_names
-from exlkit.util.errors import ExlkitError, suggestion
+from exlkit.util.errors import ExlkitError, did_you_mean
 from exlkit.util.extras import import_extra
-from exlkit.util.files import Fields
+from exlkit.util.files import JsonObject
 from exlkit.vision.images import INSTALL
 
 _TEXT_PARTS = ("language_model.", "text_model.", "lm_head.")
@@ -93,18 +93,20 @@ class Tower:
 
 def _processor(transformers: Any, checkpoint: Checkpoint, options: Mapping[str, Any]) -> Any:
     """The PIL one, which needs no torchvision."""
-    file = Fields.read_if_present(checkpoint.folder / "processor_config.json").section(
+    file = JsonObject.read_if_present(checkpoint.folder / "processor_config.json").get_object(
         "image_processor"
     )
     if not file.values:
-        file = Fields.read(checkpoint.folder / "preprocessor_config.json")
-    name = file.text("image_processor_type").removesuffix("Fast").removesuffix("Pil")
+        file = JsonObject.read(checkpoint.folder / "preprocessor_config.json")
+    name = file.get_str("image_processor_type").removesuffix("Fast").removesuffix("Pil")
     kind = getattr(transformers, name.replace("Qwen2_5_VL", "Qwen2VL") + "Pil", None)
     if kind is None or not name.endswith("ImageProcessor"):
-        raise file.wrong("image_processor_type", "one that transformers has")
+        raise file.invalid("image_processor_type", "one that transformers has")
     known = {*kind.valid_kwargs.__annotations__, *file.values}
     for key in options.keys() - known:
-        raise ExlkitError(f"image_options has {key}, which {name} lacks. {suggestion(key, known)}")
+        raise ExlkitError(
+            f"image_options has {key}, which {name} lacks. {did_you_mean(key, known)}"
+        )
     try:
         return kind.from_dict({**file.values, **options})
     except (ValueError, TypeError) as error:

@@ -18,7 +18,7 @@ from exlkit.checkpoint.formats import exl2
 from exlkit.cli.bench import read_suite
 from exlkit.cli.main import main
 from exlkit.internals import backend_of
-from exlkit.util.files import Fields
+from exlkit.util.files import JsonObject
 from kernels_bench import kernels, models, report
 from kernels_bench.machine import measure_bandwidth
 from kernels_bench.peers.llama_cpp import write_gguf
@@ -161,7 +161,7 @@ def test_comparison_tells_change_from_noise():
 
     old = run(("pp1", [10, 11, 9]), ("pp2", [10, 11, 9]), ("pp3", [10]))
     new = run(("pp1", [11, 12, 10]), ("pp2", [20, 21, 19]), ("pp3", [30]), ("pp4", [1]))
-    (note,) = add_comparison(new, Fields("old.json", old))
+    (note,) = add_comparison(new, JsonObject("old.json", old))
     assert "no pp4" in note and new["rows"][1]["change"] == 1
     assert [row["beyond_noise"] for row in new["rows"][:3]] == [False, True, None]
 

@@ -6,7 +6,7 @@ from helpers import EXL2, GPTQ, ROOT, copy_of, edit_json, read_json, write_json
 
 import exlkit
 from exlkit import ChatTemplate, ExlkitError
-from exlkit.chat.formatter import Chat
+from exlkit.chat.formatter import ChatFormatter
 from exlkit.text.tokenizer import TokenTable
 
 # Published templates are other people's text, so they are not kept in this repository.
@@ -23,7 +23,7 @@ TURNS = [
 
 
 def chat_of(folder, override=None):
-    return Chat(folder, TokenTable(folder), override)
+    return ChatFormatter(folder, TokenTable(folder), override)
 
 
 def text_of(ids, folder=GPTQ):

@@ -5,7 +5,7 @@ from itertools import pairwise
 import pytest
 from helpers import GPTQ, ROOT
 
-from exlkit.chat.formatter import Chat
+from exlkit.chat.formatter import ChatFormatter
 from exlkit.chat.tools import CallParser, Style
 from exlkit.server.parsing import parse_chat
 from exlkit.text.tokenizer import TokenTable
@@ -59,7 +59,7 @@ def test_any_cutting_of_a_reply_parses_alike(is_tagged, reply, text, calls):
 def test_a_round_of_tool_use_reaches_the_prompt_of_published_templates(name, style):
     table = TokenTable(GPTQ)
     table.named["bos_token"] = "<s>"
-    chat = Chat(GPTQ, table, PUBLISHED / f"{name}.jinja")
+    chat = ChatFormatter(GPTQ, table, PUBLISHED / f"{name}.jinja")
     assert Style.of(chat) == style
     call = {
         "id": "c1",

@@ -7,7 +7,7 @@ import pytest
 from fake_backend import VOCAB, FakeBackend, Letters, naive_logits
 
 from exlkit import ExlkitError, Options, Result
-from exlkit.generation.drafts import Drafter, ModelGuesser, NgramGuesser
+from exlkit.generation.drafts import Drafter, ModelProposer, NgramProposer
 from exlkit.generation.engine import Engine
 from exlkit.generation.generation_job import Generation
 from exlkit.generation.jobs import Scoring
@@ -53,8 +53,10 @@ class Request:
 
 def guesser(rng):
     """Right always, sometimes or seldom."""
-    oracle = ModelGuesser(Engine(FakeBackend(pages=12)), VOCAB)
-    return rng.choice([None, oracle, NgramGuesser(), lambda _, most: rng.choices(range(2), k=most)])
+    oracle = ModelProposer(Engine(FakeBackend(pages=12)), VOCAB)
+    return rng.choice(
+        [None, oracle, NgramProposer(), lambda _, most: rng.choices(range(2), k=most)]
+    )
 
 
 def drain(engine):
@@ -134,7 +136,7 @@ def test_only_new_tokens_are_computed():
 
 
 def test_drafts_save_passes_and_back_off_when_they_miss():
-    backend, oracle = FakeBackend(max_tokens=16), ModelGuesser(Engine(FakeBackend()), VOCAB)
+    backend, oracle = FakeBackend(max_tokens=16), ModelProposer(Engine(FakeBackend()), VOCAB)
     run(Engine(backend), Request([1], max_tokens=45, temperature=0, guess=oracle))
     assert backend.passes == [[1], [3], [5], [9], [9], [9], [9]]
 

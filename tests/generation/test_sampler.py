@@ -6,7 +6,7 @@ from transformers.generation import logits_process as theirs
 from exlkit import ExlkitError, Options
 from exlkit.generation.options import sampling_defaults
 from exlkit.generation.sampler import Sampler
-from exlkit.util.files import Fields
+from exlkit.util.files import JsonObject
 
 NONE = np.array([], np.intp)
 
@@ -141,7 +141,7 @@ def test_logits_that_are_not_finite_are_an_error(value, temperature):
 
 def test_defaults_come_from_the_model():
     def defaults(**values):
-        return sampling_defaults(Fields("generation_config.json", values))
+        return sampling_defaults(JsonObject("generation_config.json", values))
 
     assert defaults() == ({"temperature": 0.7, "top_p": 0.95}, [])
     assert defaults(top_k=20, top_p=0.8)[0] == {"temperature": 0.7, "top_p": 0.8, "top_k": 20}

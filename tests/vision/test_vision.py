@@ -17,7 +17,7 @@ import exlkit
 from exlkit import ExlkitError
 from exlkit.checkpoint.vision import split_config
 from exlkit.cli.main import main
-from exlkit.util.files import Fields
+from exlkit.util.files import JsonObject
 from exlkit.vision.images import open_image
 from exlkit.vision.tower import Tower
 
@@ -89,7 +89,7 @@ def test_configs_as_they_were_first_published(folder, seeing, tmp_path):
         "architectures": ["LlavaForConditionalGeneration"],
         "text_config": {"vocab_size": 32064},
     }
-    config, vision = split_config(Fields("config.json", sparse))
+    config, vision = split_config(JsonObject("config.json", sparse))
     assert (config.count("hidden_size"), config.count("vocab_size"), vision.image_token_id) == (
         4096,
         32064,

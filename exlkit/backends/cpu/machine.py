@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from exlkit.util.errors import ExlkitError, shown
+from exlkit.util.errors import ExlkitError, short_repr
 
 if TYPE_CHECKING:
     from exlkit.backends.cpu._native import Runtime
@@ -33,7 +33,8 @@ def instruction_set() -> str:
     chosen = os.environ.get("EXLKIT_ISA") or available[0]
     if chosen not in available:
         raise ExlkitError(
-            f"EXLKIT_ISA is {shown(chosen)}, and this machine can run {' or '.join(available)}."
+            f"EXLKIT_ISA is {short_repr(chosen)}, and this machine can run "
+            f"{' or '.join(available)}."
         )
     return chosen
 

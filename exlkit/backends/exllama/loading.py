@@ -22,7 +22,7 @@ from exlkit.backends.exllama.plan import (
     pass_tokens,
     table_length,
 )
-from exlkit.backends.exllama.supply import Supplier
+from exlkit.backends.exllama.supply import WeightLoader
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.util.errors import ExlkitError
 from exlkit.util.progress import tracked
@@ -57,7 +57,7 @@ def build_model(checkpoint: Checkpoint, planner: Planner, context: int, cache_to
         for layer, window in enumerate(checkpoint.architecture.windows):
             block = next(one for one in model.modules if getattr(one, "layer_idx", None) == layer)
             getattr(block, "attn", block).sliding_window = window or 0
-    Supplier(checkpoint.weights, planner.formats).attach(model)
+    WeightLoader(checkpoint.weights, planner.formats).attach(model)
     return model
 
 

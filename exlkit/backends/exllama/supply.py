@@ -23,7 +23,7 @@ from exlkit.util.errors import ExlkitError
 _TELLING_SUFFIX = {"exl2": "q_weight", "gptq": "qweight", "fp16": "weight"}
 
 
-class Supplier:
+class WeightLoader:
     def __init__(self, weights: Weights, formats: Formats) -> None:
         self._weights, self._formats = weights, formats
 

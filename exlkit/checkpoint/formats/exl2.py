@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from exlkit.checkpoint.formats.quantized import QuantizedWeight, pack_rows, unpack_rows
 from exlkit.checkpoint.tensors import Tensors
-from exlkit.util.errors import shown
+from exlkit.util.errors import short_repr
 
 WIDTHS = (2, 3, 4, 5, 6, 8)
 SUFFIXES = ("q_weight", "q_scale", "q_scale_max", "q_groups", "q_invperm")
@@ -31,7 +31,7 @@ def read_groups(tensors: Tensors, module: str) -> tuple[NDArray[np.int32], NDArr
     table = tensors.read(name).view(np.uint16).astype(np.int64)
     bits, first_rows = table[0::2], table[1::2]
     if not np.isin(bits, WIDTHS).all():
-        raise tensors.damaged(name, f"has widths {shown(sorted(set(bits.tolist())))}")
+        raise tensors.damaged(name, f"has widths {short_repr(sorted(set(bits.tolist())))}")
     rows = np.diff(first_rows, append=tensors.entries[f"{module}.q_weight"].shape[0])
     sizes, spare = np.divmod(rows * 32, bits)
     (inputs,) = tensors.entries[f"{module}.q_invperm"].shape

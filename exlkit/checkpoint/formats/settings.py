@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from exlkit.util.errors import ExlkitError, shown
-from exlkit.util.files import Fields
+from exlkit.util.errors import ExlkitError, short_repr
+from exlkit.util.files import JsonObject
 
 _READABLE = "exlkit reads EXL2, GPTQ (v1 and v2), AWQ (GEMM) and float weights."
 
@@ -20,12 +20,12 @@ class QuantSettings:
     gptqmodel: tuple[int, ...] | None = None  # its version, if it wrote the file
 
 
-def read_quant_settings(folder: Path, config: Fields) -> QuantSettings:
+def read_quant_settings(folder: Path, config: JsonObject) -> QuantSettings:
     """Merges the three places, the earlier first, and refuses other formats by name."""
     files = [
-        config.section("quantization_config"),
-        Fields.read_if_present(folder / "quantize_config.json"),
-        Fields.read_if_present(folder / "quant_config.json"),
+        config.get_object("quantization_config"),
+        JsonObject.read_if_present(folder / "quantize_config.json"),
+        JsonObject.read_if_present(folder / "quant_config.json"),
     ]
     files = [file for file in files if file.values]
     if not files or files[0].get("quant_method") == "exl2":
@@ -38,7 +38,7 @@ def read_quant_settings(folder: Path, config: Fields) -> QuantSettings:
             "correct checkpoint_format in the file that is wrong."
         )
 
-    def first(*keys: str) -> tuple[Fields, str] | None:
+    def first(*keys: str) -> tuple[JsonObject, str] | None:
         return next(((file, key) for file in files for key in keys if file.has(key)), None)
 
     bits, size = first("bits", "w_bit"), first("group_size", "q_group_size")
@@ -46,15 +46,15 @@ def read_quant_settings(folder: Path, config: Fields) -> QuantSettings:
     return QuantSettings(
         source=files[0].file_name,
         layout=next(iter(layouts), None),
-        bits=bits[0].count(bits[1]) if bits else None,
-        group_size=size[0].count(size[1], least=-1) if size else None,
-        act_order=order[0].flag(order[1], False) if order else False,
+        bits=bits[0].get_int(bits[1]) if bits else None,
+        group_size=size[0].get_int(size[1], least=-1) if size else None,
+        act_order=order[0].get_bool(order[1], False) if order else False,
         gptqmodel=next(filter(None, map(_gptqmodel_version, files)), None),
     )
 
 
-def _layout(file: Fields) -> str | None:
-    method = file.text("quant_method", "gptq").lower()
+def _layout(file: JsonObject) -> str | None:
+    method = file.get_str("quant_method", "gptq").lower()
     if method not in ("gptq", "awq"):
         raise _refused(file, "quant_method")
     if file.get("is_marlin_format"):
@@ -68,15 +68,17 @@ def _layout(file: Fields) -> str | None:
         keys.append("version")
     named = [key for key in keys if file.has(key)]
     for key in named:
-        if file.text(key).lower() not in ("gptq", "gptq_v2", "gemm"):
+        if file.get_str(key).lower() not in ("gptq", "gptq_v2", "gemm"):
             raise _refused(file, key)
-    return file.text(named[0]).lower() if named else None
+    return file.get_str(named[0]).lower() if named else None
 
 
-def _refused(file: Fields, key: str) -> ExlkitError:
-    return ExlkitError(f"{file.source} has {key} {shown(file.get(key))}. {_READABLE}")
+def _refused(file: JsonObject, key: str) -> ExlkitError:
+    return ExlkitError(f"{file.source} has {key} {short_repr(file.get(key))}. {_READABLE}")
 
 
-def _gptqmodel_version(file: Fields) -> tuple[int, ...] | None:
-    found = re.search(r"gptqmodel:(\d+)\.(\d+)\.(\d+)", str(file.section("meta").get("quantizer")))
+def _gptqmodel_version(file: JsonObject) -> tuple[int, ...] | None:
+    found = re.search(
+        r"gptqmodel:(\d+)\.(\d+)\.(\d+)", str(file.get_object("meta").get("quantizer"))
+    )
     return tuple(map(int, found.groups())) if found else None

@@ -20,15 +20,15 @@ from exlkit.generation.stream import Stream
 from exlkit.internals import requests_of
 from exlkit.loading.settings import Settings
 from exlkit.model import Model, load
-from exlkit.util.errors import ExlkitError, shown
-from exlkit.util.keywords import whole
+from exlkit.util.errors import ExlkitError, short_repr
+from exlkit.util.keywords import integer
 from exlkit.util.progress import stderr_is_terminal, tracked
 
 EXAMPLES = """\
   exlkit batch prompts.txt -o out.jsonl -n 200
   exlkit batch reviews.csv -m MODEL -o labels.jsonl --choices positive --choices negative"""
 
-_KINDS = {field.name: field.metadata["kind"] for field in dataclasses.fields(Options)}
+_KINDS = {field.name: field.metadata["value_type"] for field in dataclasses.fields(Options)}
 # A flag may name a file for these. A cell may not.
 _GIVEN_AS_TEXT = ("schema", "grammar", "tools")
 _USED = {"prompt", "messages", "system", "image", "images", *_KINDS}
@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--format", choices=FORMATS, help="of the input (by its name's ending)")
     add(
         *("--batch-size", "--batch_size"),
-        type=flags.flag_type(whole(1, 4096)),
+        type=flags.flag_type(integer(1, 4096)),
         default=64,
         metavar="N",
         help="most rows in progress at once (64)",
@@ -107,7 +107,7 @@ def _start(model: Model, row: Row, values: dict[str, Any]) -> Stream:
         own[name] = flags.parse_value(name, _KINDS[name], own[name])
     given = [own[name] for name in ("prompt", "messages") if name in own]
     if len(given) != 1:
-        raise ExlkitError(f"It should have a prompt or messages, and has {shown(list(own))}.")
+        raise ExlkitError(f"It should have a prompt or messages, and has {short_repr(list(own))}.")
     replaced = CONSTRAINTS if own.keys() & set(CONSTRAINTS) else ()
     options = {name: values[name] for name in _KINDS if name in values and name not in replaced}
     options |= {name: own[name] for name in _KINDS if name in own}
@@ -126,7 +126,9 @@ def _start(model: Model, row: Row, values: dict[str, Any]) -> Stream:
     elif images:
         raise ExlkitError("Its image should be a part of one of its messages.")
     elif not isinstance(prompt, list):
-        raise ExlkitError(f"It holds {shown(prompt)} where a prompt or a list of messages belongs.")
+        raise ExlkitError(
+            f"It holds {short_repr(prompt)} where a prompt or a list of messages belongs."
+        )
     elif system is not None and prompt and isinstance(prompt[0], dict):
         has_own = prompt[0].get("role") == "system"
         prompt = prompt if has_own else [{"role": "system", "content": system}, *prompt]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from exlkit.util.errors import ExlkitError, shown
+from exlkit.util.errors import ExlkitError, short_repr
 from exlkit.util.files import open_text, unreadable
 
 MAX_LINE_CHARACTERS = 1 << 24
@@ -138,5 +138,5 @@ def _find_header(lines: Iterator[str]) -> tuple[int, str, list[str]]:
             return number, delimiter if len(names) > 1 else _NO_DELIMITER, names
     raise ExlkitError(
         f"None of its first {_HEADER_WITHIN} lines is a header with a column named prompt. It "
-        f"starts with {shown(opening)}. Name that column, or pass --format lines."
+        f"starts with {short_repr(opening)}. Name that column, or pass --format lines."
     )

@@ -17,7 +17,7 @@ from exlkit.generation.options import Options
 from exlkit.internals import requests_of
 from exlkit.loading.settings import Settings
 from exlkit.model import Model, load
-from exlkit.util.errors import ExlkitError, suggestion
+from exlkit.util.errors import ExlkitError, did_you_mean
 from exlkit.util.files import read_bytes
 from exlkit.util.keywords import keyword_names
 from exlkit.vision.images import open_image
@@ -115,7 +115,7 @@ class _Session:
                 f"{'Saved' if command == '/save' else 'Loaded'} {len(self._chat.turns)} messages."
             )
         else:
-            raise ExlkitError(f"There is no command {command}. {suggestion(command, _COMMANDS)}")
+            raise ExlkitError(f"There is no command {command}. {did_you_mean(command, _COMMANDS)}")
 
     def _attach(self, path: Path) -> None:
         """As a data URL, so that the chat outlives the file."""
@@ -132,12 +132,12 @@ class _Session:
         elif name in fields:
             changed = {key: value for key, value in self._options.items() if key != name}
             if text:
-                changed[name] = flags.parse_value(name, fields[name].metadata["kind"], text)
+                changed[name] = flags.parse_value(name, fields[name].metadata["value_type"], text)
             requests_of(self._model).options(changed)
             self._options = changed
         elif name:
             known = ["system", *keyword_names(Options)]
-            raise ExlkitError(f"There is no option named {name}. {suggestion(name, known)}")
+            raise ExlkitError(f"There is no option named {name}. {did_you_mean(name, known)}")
         shown = {"system": self._chat.system, **self._model.info.sampling_defaults, **self._options}
         _note(", ".join(f"{key} {value!r}" for key, value in shown.items() if value is not None))
 

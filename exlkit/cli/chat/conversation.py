@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from exlkit.chat.messages import checked_message
-from exlkit.util.errors import ExlkitError, blaming
-from exlkit.util.files import MAX_FILE_BYTES, Fields
+from exlkit.util.errors import ExlkitError, error_context
+from exlkit.util.files import MAX_FILE_BYTES, JsonObject
 
 FORMAT_VERSION = 1
 
@@ -59,13 +59,13 @@ class Conversation:
         self._file = target
 
     def load(self, path: Path) -> None:
-        file = Fields.read(path, MAX_FILE_BYTES)
-        if file.count("version", FORMAT_VERSION) > FORMAT_VERSION:
+        file = JsonObject.read(path, MAX_FILE_BYTES)
+        if file.get_int("version", FORMAT_VERSION) > FORMAT_VERSION:
             raise ExlkitError(f"{path} was saved by a later exlkit. Upgrade to open it.")
         if not file.has("messages"):
-            raise file.wrong("messages", "a list of messages")
-        with blaming(path):
-            messages = [checked_message(*pair) for pair in enumerate(file.items("messages"))]
+            raise file.invalid("messages", "a list of messages")
+        with error_context(path):
+            messages = [checked_message(*pair) for pair in enumerate(file.get_list("messages"))]
         has_system = bool(messages) and messages[0]["role"] == "system"
         self.system = messages[0]["content"] if has_system else None
         self.turns, self._dropped, self._file = messages[has_system:], 0, path.resolve()
