@@ -13,16 +13,26 @@ from exlkit.generation.stream import Stream
 from exlkit.loading.info import ModelInfo, inspect
 from exlkit.model import Model, load
 from exlkit.text.streamer import TokenStreamer
-from exlkit.util.errors import ExlkitError
+from exlkit.util.errors import (
+    BackendError,
+    CheckpointError,
+    ExlkitError,
+    PromptTooLongError,
+    RequestError,
+)
 
 __all__ = [
+    "BackendError",
     "ChatTemplate",
+    "CheckpointError",
     "Chunk",
     "ExlkitError",
     "Metrics",
     "Model",
     "ModelInfo",
     "Options",
+    "PromptTooLongError",
+    "RequestError",
     "Result",
     "Rope",
     "Stream",

@@ -23,7 +23,8 @@ SOURCES = [
 
 # Names may be added here, and never removed.
 PUBLIC = {
-    exlkit: "ChatTemplate Chunk ExlkitError Metrics Model ModelInfo Options Result Rope Stream "
+    exlkit: "BackendError ChatTemplate CheckpointError Chunk ExlkitError Metrics Model ModelInfo "
+    "Options PromptTooLongError RequestError Result Rope Stream "
     "TokenLogprob TokenStreamer inspect load",
     exlkit.compat: "Settings StreamingGenerator",
 }

@@ -17,7 +17,7 @@ from exlkit.generation.prompt_images import ImageSource, PromptImages
 from exlkit.generation.reply import Reply
 from exlkit.generation.sampler import Sampler
 from exlkit.text.tokenizer import Tokenizer, TokenTable
-from exlkit.util.errors import ExlkitError, short_repr
+from exlkit.util.errors import ExlkitError, PromptTooLongError, short_repr
 from exlkit.util.keywords import from_keywords, is_integer
 
 if TYPE_CHECKING:
@@ -27,10 +27,6 @@ Prompt = str | Sequence[int] | Sequence[Message]
 
 # Text far beyond what could fit is refused before it is tokenised, which takes time and memory.
 _SPARE_CHARACTERS, _CHARACTERS_A_TOKEN = 1_000_000, 16
-
-
-class PromptTooLongError(ExlkitError):
-    """Apart from the rest, for the server's error code."""
 
 
 class RequestBuilder:
@@ -108,7 +104,9 @@ class RequestBuilder:
             raise PromptTooLongError(
                 f"The prompt has {len(tokens)} tokens, and the context is {self._context}"
                 f"{', which must hold the reply too' if room else ''}. "
-                "Shorten it, or load with a larger context (-l)."
+                "Shorten it, or load with a larger context (-l).",
+                tokens=len(tokens),
+                limit=self._context - room,
             )
 
     def healed_bytes(self, tokens: Sequence[int]) -> bytes:
@@ -184,7 +182,9 @@ class RequestBuilder:
         if characters > (limit := _SPARE_CHARACTERS + _CHARACTERS_A_TOKEN * self._context):
             raise PromptTooLongError(
                 f"The prompt has {characters:,} characters, and the limit for a context of "
-                f"{self._context} tokens is {limit:,}. Shorten it, or load with a larger context."
+                f"{self._context} tokens is {limit:,}. Shorten it, or load with a larger context.",
+                tokens=characters // _CHARACTERS_A_TOKEN,
+                limit=self._context - 1,
             )
 
     def _heal(self, tokens: list[int]) -> Healing | None:

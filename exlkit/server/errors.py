@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from exlkit.generation.requests import PromptTooLongError
-from exlkit.util.errors import ExlkitError
+from exlkit.util.errors import ExlkitError, PromptTooLongError
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 

@@ -14,10 +14,58 @@ _BOUNDED_REPR.maxother = 200
 
 
 class ExlkitError(Exception):
-    """A file, an option or a request is wrong. The message says which, and what to do."""
+    """The base of every error that exlkit raises. The message says what is wrong and what to do.
+
+    It is raised itself where no subclass fits, as for a bad keyword of `load`.
+    """
 
     # The separate messages, where one error reports several problems at once.
     _problems: tuple[str, ...] = ()
+
+
+class CheckpointError(ExlkitError):
+    """A model's files cannot be found, are damaged, or describe what exlkit does not run."""
+
+
+class RequestError(ExlkitError):
+    """A prompt or an option is wrong. The same request would fail again, and others would not."""
+
+
+class PromptTooLongError(RequestError):
+    """A prompt does not fit the context.
+
+    `limit` is the most tokens that the prompt could have had, and `tokens` is how many it has. For
+    text that is refused by its size alone, before it is tokenised, `tokens` is an estimate.
+    """
+
+    def __init__(self, message: str, tokens: int, limit: int) -> None:
+        super().__init__(message)
+        self.tokens = tokens
+        self.limit = limit
+
+    def __reduce__(self) -> tuple[type["PromptTooLongError"], tuple[str, int, int]]:
+        # Without this, the error could not be unpickled when it leaves a worker process.
+        return type(self), (str(self), self.tokens, self.limit)
+
+
+class BackendError(ExlkitError):
+    """The backend cannot start, has failed or is closed. The request itself may be sound."""
+
+
+@contextmanager
+def errors_as(error_class: type[ExlkitError]) -> Iterator[None]:
+    """Give this class to any error in the block that has no class of its own yet.
+
+    Helpers that read files or check values serve many callers, so only the caller knows the cause.
+    """
+    try:
+        yield
+    except ExlkitError as error:
+        if type(error) is not ExlkitError:
+            raise
+        classified = error_class(*error.args)
+        classified._problems = error._problems
+        raise classified.with_traceback(error.__traceback__) from error.__cause__
 
 
 @contextmanager
