@@ -1,0 +1,72 @@
+"""The names and keywords that programs may rely on."""
+
+import dataclasses
+
+import pytest
+from helpers import ROOT
+
+import exlkit
+import exlkit.compat
+from exlkit.cli.main import COMMANDS
+from exlkit.loading.settings import Settings
+
+# Names may be added here, and never removed.
+PUBLIC = {
+    exlkit: "BackendError ChatTemplate CheckpointError Chunk ExlkitError Metrics Model ModelInfo "
+    "Options PromptTooLongError RequestError Result Rope Stream "
+    "TokenLogprob TokenStreamer inspect load",
+    exlkit.compat: "Settings StreamingGenerator",
+}
+MEMBERS = {
+    exlkit.Model: "close generate generate_many logits stream",
+    exlkit.Stream: "cancel result",
+    exlkit.TokenStreamer: "flush is_holding matched push",
+    exlkit.ChatTemplate: "render",
+    exlkit.Chunk: "logprobs text token_ids",
+    exlkit.TokenLogprob: "logprob token_id top",
+    exlkit.Result: "finish_reason logprobs metrics prompt_token_ids text token_ids",
+    exlkit.Metrics: "accepted_tokens cached_tokens decode_seconds decode_tokens_per_second "
+    "drafted_tokens first_token_seconds generated_tokens image_seconds prompt_seconds "
+    "prompt_tokens prompt_tokens_per_second queue_seconds",
+    exlkit.ModelInfo: "architecture bits_per_weight bos_token_id cache_bytes cache_tokens "
+    "chat_eos_token_ids chat_template context eos_token_ids format gpu_plan layers path rope "
+    "runs_on_cpu sampling_defaults sources takes_images token_names vocab_size warnings "
+    "weight_bytes",
+    exlkit.compat.StreamingGenerator: "begin_stream begin_stream_ex full sequence_ids "
+    "set_stop_conditions stream stream_ex warmup",
+}
+KEYWORDS = {
+    Settings: "backend cache_bits cache_tokens chat_template context draft_model gpu_split "
+    "image_options ngram_draft progress quantize_head reuse_prefix rope_alpha rope_scale rope_yarn "
+    "tensor_parallel threads",
+    exlkit.Options: "banned_strings choices decode_special_tokens dry_allowed_length dry_base "
+    "dry_multiplier dry_range dry_sequence_breakers frequency_penalty grammar ignore_eos "
+    "logit_bias logprobs logprobs_after_sampling max_tokens min_p penalize_prompt "
+    "presence_penalty regex "
+    "repetition_penalty schema seed stop temperature token_healing tools top_k top_p typical_p "
+    "xtc_probability xtc_threshold",
+}
+
+
+def test_the_public_names():
+    for module, names in PUBLIC.items():
+        assert sorted(module.__all__) == names.split()
+    for cls, names in MEMBERS.items():
+        assert [name for name in dir(cls) if not name.startswith("_")] == names.split()
+    assert sorted(COMMANDS) == [
+        "batch",
+        "bench",
+        "chat",
+        "generate",
+        "inspect",
+        "perplexity",
+        "quantize",
+        "serve",
+    ]
+
+
+@pytest.mark.parametrize("cls", KEYWORDS)
+def test_the_keywords_are_kept_and_documented(cls):
+    names = sorted(field.name for field in dataclasses.fields(cls))
+    manual = (ROOT / "docs/python.md").read_text(encoding="utf-8")
+    assert names == KEYWORDS[cls].split() and [n for n in names if f"`{n}`" not in manual] == []
