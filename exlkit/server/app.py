@@ -95,7 +95,8 @@ def create_app(service: Service) -> FastAPI:
     policy, started = service.policy, int(time.time())
 
     async def guard(request: Request) -> None:
-        policy.check(request.headers, needs_key=request.url.path != "/health")
+        # The router goes by this path. That of `request.url` can be forged with a Host header.
+        policy.check(request.headers, needs_key=request.scope["path"] != "/health")
 
     app = FastAPI(openapi_url=None, dependencies=[Depends(guard)])
     if policy.origins:

@@ -269,6 +269,9 @@ def test_an_api_key_and_a_named_origin():
         assert server.client.models.list().data and ask(server, "/health")[0] == 200
         with pytest.raises(openai.AuthenticationError):
             server.client.with_options(api_key="wrong").completions.create(prompt="a", **SHORT)
+        # Some versions of Starlette build a request's URL, and so its path, from this header.
+        for host in ("localhost/health?", "localhost/health#", "localhost:1/health?x="):
+            assert ask(server, "/v1/completions", {"prompt": "a"} | SHORT, Host=host)[0] == 401
         for origin, allowed in [("http://page.example", True), ("http://other.example", False)]:
             response = send(server, "/health", Origin=origin).getresponse()
             assert (response.getheader("access-control-allow-origin") == origin) == allowed
