@@ -1,7 +1,7 @@
 """The contract between the engine and a backend."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """Some consecutive tokens of one sequence."""
+    """Consecutive tokens of one sequence, for a backend to compute."""
 
     tokens: Sequence[int]  # written at cache positions start, start + 1, ...
     start: int  # earlier positions are valid, later ones are not
@@ -20,20 +20,31 @@ class Span:
     embeddings: tuple[NDArray[np.intp], NDArray[np.float32]] | None = None
     # [token, RoPE pair], where M-RoPE makes them differ from the cache positions.
     positions: NDArray[np.int32] | None = None
+    # The name of the LoRA adapter to apply, of those that the backend was loaded with.
+    adapter: str | None = None
 
     def part(self, first: int, end: int, logits: int) -> "Span":
+        """Return the span of `tokens[first:end]`, which wants `logits` rows."""
         embeddings = None
         if self.embeddings is not None:
             indexes, rows = self.embeddings
             inside = (first <= indexes) & (indexes < end)
             embeddings = (indexes[inside] - first, rows[inside]) if inside.any() else None
         positions = None if self.positions is None else self.positions[first:end]
-        tokens = self.tokens[first:end]
-        return Span(tokens, self.start + first, self.pages, logits, embeddings, positions)
+        return replace(
+            self,
+            tokens=self.tokens[first:end],
+            start=self.start + first,
+            logits=logits,
+            embeddings=embeddings,
+            positions=positions,
+        )
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EncodedImage:
+    """The embeddings that a vision tower made of one image."""
+
     key: int  # of its pixels; negative, and so never a token id
     rows: NDArray[np.float32]  # [image tokens, hidden size]
     text: str  # what stands for it in a prompt
@@ -42,15 +53,23 @@ class EncodedImage:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Limits:
+    """What a backend can take, which the scheduler keeps within."""
+
     page_size: int
     pages: int
     max_spans: int  # in one call
     max_tokens: int  # in one call
     vocab_size: int
+    # The engine cuts prompts no shorter than this, however long a pass takes. A backend raises it
+    # where a pass has a fixed cost, which shorter chunks would only pay more often.
+    min_chunk_tokens: int = 32
 
 
 class Backend(Protocol):
-    """Keeps no state for a sequence. It is called from one thread at a time."""
+    """Turns tokens into logits, over a paged cache.
+
+    It keeps no state for a sequence, and is called from one thread at a time.
+    """
 
     limits: Limits
     description: str
@@ -58,9 +77,10 @@ class Backend(Protocol):
     cache_bytes: int
 
     def forward(self, spans: Sequence[Span]) -> NDArray[np.float32]:
-        """The wanted rows of all spans in order, in a new array, once the work is done."""
+        """Run the spans, and return their wanted logits in order, in a new array."""
 
     def copy(self, source: int, target: int, count: int) -> None:
-        """Copies the first `count` positions of a page to another."""
+        """Copy at least the first `count` positions of one page to another."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Free the weights and the cache."""

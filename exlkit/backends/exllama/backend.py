@@ -86,6 +86,7 @@ class ExllamaBackend:
             max_spans=MAX_SPANS,
             max_tokens=pass_tokens(cache_tokens),
             vocab_size=shape.vocab_size,
+            min_chunk_tokens=min(1024, pass_tokens(cache_tokens)),
         )
         self.weight_bytes = planner.weight_bytes
         self.cache_bytes = sum(share.cache_bytes for share in self.shares)
