@@ -9,6 +9,7 @@ from exlkit.chat.template import ChatTemplate
 from exlkit.families.rope import Rope
 from exlkit.generation.options import Options
 from exlkit.generation.results import Chunk, Metrics, Result, TokenLogprob
+from exlkit.generation.status import Status
 from exlkit.generation.stream import Stream
 from exlkit.loading.info import ModelInfo, inspect
 from exlkit.model import Model, load
@@ -35,6 +36,7 @@ __all__ = [
     "RequestError",
     "Result",
     "Rope",
+    "Status",
     "Stream",
     "TokenLogprob",
     "TokenStreamer",

@@ -19,6 +19,7 @@ from exlkit.generation.jobs import Scoring
 from exlkit.generation.options import Options
 from exlkit.generation.requests import Prompt, RequestBuilder
 from exlkit.generation.results import Result
+from exlkit.generation.status import Status
 from exlkit.generation.stream import Channel, Stream
 from exlkit.generation.worker import Worker
 from exlkit.loading.backend_choice import start_backend
@@ -128,6 +129,18 @@ class Model:
         finally:
             for _, stream in prepared:
                 stream.cancel()
+
+    def encode(self, prompt: Prompt, **options: Any) -> list[int]:
+        """Return the token ids that `stream` would compute for a prompt and these options.
+
+        The ids need not fit the context, so this can count the tokens of a chat that is too long.
+        """
+        return self._requests.prompt_ids(prompt, self._requests.options(options))
+
+    @property
+    def status(self) -> Status:
+        """The running and waiting requests, the free cache, and whether the engine is healthy."""
+        return self._worker.status()
 
     def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """[len(token_ids), vocab_size]: row i scores the token after position i."""

@@ -79,3 +79,11 @@ def run_script(*arguments, stdin=""):
     done = subprocess.run(command, input=stdin, capture_output=True, encoding="utf-8", timeout=120)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def worker_of(model):
+    return model._worker
+
+
+def backend_of(model):
+    return model._worker.engine.backend

@@ -216,3 +216,14 @@ assert not {{"torch", "transformers", "exllamav2", "huggingface_hub"}} & set(sys
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)
     assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
+
+
+@pytest.mark.parametrize("options", [{}, {"token_healing": True}])
+@pytest.mark.parametrize("prompt", ["Once upon", [5, 6, 7], [{"role": "user", "content": "Hi"}]])
+def test_encode_gives_the_ids_that_a_request_computes(model, prompt, options):
+    result = model.generate(prompt, max_tokens=1, **options)
+    assert model.encode(prompt, **options) == result.prompt_token_ids
+
+
+def test_encode_counts_a_prompt_that_does_not_fit(model):
+    assert len(model.encode("word " * 5000)) > model.info.context

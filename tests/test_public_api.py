@@ -13,12 +13,12 @@ from exlkit.loading.settings import Settings
 # Names may be added here, and never removed.
 PUBLIC = {
     exlkit: "BackendError ChatTemplate CheckpointError Chunk ExlkitError Metrics Model ModelInfo "
-    "Options PromptTooLongError RequestError Result Rope Stream "
+    "Options PromptTooLongError RequestError Result Rope Status Stream "
     "TokenLogprob TokenStreamer inspect load",
     exlkit.compat: "Settings StreamingGenerator",
 }
 MEMBERS = {
-    exlkit.Model: "close generate generate_many logits stream",
+    exlkit.Model: "close encode generate generate_many logits status stream",
     exlkit.Stream: "cancel result",
     exlkit.TokenStreamer: "flush is_holding matched push",
     exlkit.ChatTemplate: "render",

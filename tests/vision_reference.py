@@ -8,12 +8,11 @@ import reference
 import tokenizers
 import torch
 import transformers
-from helpers import GPTQ, edit_json, relative_error, write_json
+from helpers import GPTQ, backend_of, edit_json, relative_error, write_json
 from PIL import Image
 
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.checkpoint.vision import plain_name
-from exlkit.internals import backend_of
 
 KINDS = ["qwen2_vl", "qwen2_5_vl", "llava", "llava_next", "idefics3"]
 TILES = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]

@@ -83,6 +83,12 @@ class RequestBuilder:
             drafter=Drafter(self._new_proposer()) if self._new_proposer else None,
         )
 
+    def prompt_ids(self, prompt: Prompt, options: Options) -> list[int]:
+        tokens, _ = self.encode(prompt, options.tools)
+        if options.token_healing and self.healed_bytes(tokens):
+            tokens.pop()
+        return tokens
+
     def checked_ids(self, ids: Any, name: str) -> list[int]:
         ids = ids.tolist() if hasattr(ids, "tolist") else ids
         if not isinstance(ids, list | tuple | range):

@@ -10,6 +10,7 @@ from queue import SimpleQueue
 from exlkit.backends.protocol import Backend
 from exlkit.generation.engine import Engine
 from exlkit.generation.jobs import Job
+from exlkit.generation.status import Status
 from exlkit.util.errors import ExlkitError
 
 # No step of any model that is worth serving takes this long.
@@ -25,6 +26,7 @@ class Worker:
         self._inbox: SimpleQueue[Sequence[Job] | None] = SimpleQueue()  # None asks it to stop
         self._lock = threading.RLock()
         self._closed = False
+        self._arriving = 0  # jobs in the inbox
         self._step_began: float | None = None
         self._failure: str | None = None
         self._process = os.getpid()
@@ -40,7 +42,22 @@ class Worker:
         with self._lock:
             if self._closed:
                 raise ExlkitError("This model is closed. Load it again.")
+            self._arriving += len(jobs)
             self._inbox.put(jobs)
+
+    def status(self) -> Status:
+        backend = self.engine.backend
+        scheduler = self.engine.scheduler
+        return Status(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting) + self._arriving,
+            pages=backend.limits.pages,
+            free_pages=scheduler.pool.available,
+            page_size=backend.limits.page_size,
+            cache_bytes=backend.cache_bytes,
+            weight_bytes=backend.weight_bytes,
+            problem=self.problem(),
+        )
 
     def problem(self) -> str | None:
         """Why requests may not be served just now. A failure stands until a step succeeds."""
@@ -76,6 +93,8 @@ class Worker:
                 return False
             for job in jobs:
                 self.engine.submit(job)
+            with self._lock:
+                self._arriving -= len(jobs)
         return True
 
     def _step(self) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import reference
 import torch
-from helpers import EXL2, GPTQ, ROOT, random_ids, read_json, relative_error, write_json
+from helpers import EXL2, GPTQ, ROOT, backend_of, random_ids, read_json, relative_error, write_json
 
 import exlkit
 from exlkit.backends.cpu.backend import CpuBackend
@@ -17,7 +17,6 @@ from exlkit.checkpoint.folder import Checkpoint
 from exlkit.checkpoint.formats import exl2
 from exlkit.cli.bench import read_suite
 from exlkit.cli.main import main
-from exlkit.internals import backend_of
 from exlkit.util.files import JsonObject
 from kernels_bench import kernels, models, report
 from kernels_bench.machine import measure_bandwidth

@@ -7,11 +7,10 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from helpers import CHECKPOINTS, EXL2, GPTQ, ROOT, random_ids, run_script
+from helpers import CHECKPOINTS, EXL2, GPTQ, ROOT, random_ids, run_script, worker_of
 
 import exlkit
 from exlkit.generation.bans import BanGuard
-from exlkit.internals import worker_of
 
 RUN = {"ignore_eos": True, "seed": 3}
 

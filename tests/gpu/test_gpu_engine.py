@@ -9,13 +9,22 @@ import numpy as np
 import pytest
 import reference
 import torch
-from helpers import EXL2, GPTQ, ROOT, copy_of, edit_json, edit_tensors, random_ids, relative_error
+from helpers import (
+    EXL2,
+    GPTQ,
+    ROOT,
+    backend_of,
+    copy_of,
+    edit_json,
+    edit_tensors,
+    random_ids,
+    relative_error,
+)
 from splits import GIB, split_in_two
 
 import exlkit
 from exlkit import ExlkitError
 from exlkit.backends.protocol import Span
-from exlkit.internals import backend_of
 from kernels_bench import gpu_check
 from kernels_bench.shapes import SHAPES
 from kernels_bench.synthetic import write_random_model

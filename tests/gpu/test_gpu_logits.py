@@ -8,6 +8,7 @@ from helpers import (
     CHECKPOINTS,
     GPTQ,
     MODEL_NAMES,
+    backend_of,
     case_name,
     cases,
     copy_of,
@@ -22,7 +23,6 @@ from splits import split_in_two
 
 import exlkit
 from exlkit.cli.main import main
-from exlkit.internals import backend_of
 from exlkit.quantize.rounding import round_to_exl2, round_to_gptq
 
 IDS = random_ids(300)  # more than a page, and more than one call's logits

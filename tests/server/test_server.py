@@ -11,11 +11,9 @@ import time
 import jsonschema
 import openai
 import pytest
-from helpers import GPTQ, copy_of, run_cli
+from helpers import GPTQ, backend_of, copy_of, run_cli, worker_of
 from schemas import SCHEMAS
 from servers import serving
-
-from exlkit.internals import backend_of, worker_of
 
 HI = [{"role": "user", "content": "Hi"}]
 SHORT = {"model": "any", "max_tokens": 12, "seed": 4}
