@@ -33,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logger.addHandler(notices)
     logger.setLevel(logging.INFO)
     try:
-        parsed = _parser(arguments).parse_args(arguments)
+        parsed = build_parser(arguments).parse_args(arguments)
         if parsed.quiet:
             logger.setLevel(logging.WARNING)
         status: int = parsed.run(parsed)
@@ -53,7 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         logger.removeHandler(notices)
 
 
-def _parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
+def build_parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="exlkit",
         description="Stream text from GPTQ and EXL2 models.",
