@@ -96,7 +96,7 @@ def test_python_examples(page, code, tiny_world):
 def test_command_examples(line, tiny_world, monkeypatch):
     if "FLOAT_MODEL" in line:
         reference.build(tiny_world / "FLOAT_MODEL")
-    for command in ("chat", "serve"):
+    for command in ("chat.command", "serve"):
         monkeypatch.setattr(f"exlkit.cli.{command}.run", lambda arguments: 0)
     assert main(shlex.split(line, comments=True)[1:]) == 0
 

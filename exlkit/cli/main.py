@@ -21,6 +21,7 @@ COMMANDS = {
     "bench": "measure prompt and decode speed",
     "perplexity": "measure how well a model predicts a text",
 }
+_PACKAGED_COMMANDS = {"chat": "exlkit.cli.chat.command", "batch": "exlkit.cli.batch.command"}
 
 # As a shell reports a process that SIGINT or SIGPIPE ended.
 INTERRUPTED, PIPE_CLOSED = 130, 141
@@ -70,7 +71,7 @@ def build_parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
             allow_abbrev=False,  # or each new flag could break someone's abbreviation
         )
         if name in arguments[:1]:  # the others are not even imported
-            module = importlib.import_module(f"exlkit.cli.{name}")
+            module = importlib.import_module(_PACKAGED_COMMANDS.get(name, f"exlkit.cli.{name}"))
             command.description, command.epilog = module.__doc__, f"examples:\n{module.EXAMPLES}"
             command.add_argument("-q", "--quiet", action="store_true", help="only warn on stderr")
             module.add_arguments(command)
