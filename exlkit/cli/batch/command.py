@@ -17,7 +17,6 @@ from exlkit.cli.batch import output
 from exlkit.cli.batch.rows import FORMATS, Row, format_of, read_rows
 from exlkit.generation.options import CONSTRAINTS, Options
 from exlkit.generation.stream import Stream
-from exlkit.internals import requests_of
 from exlkit.loading.settings import Settings
 from exlkit.model import Model, load
 from exlkit.util.errors import ExlkitError, short_repr
@@ -70,10 +69,7 @@ def run(arguments: argparse.Namespace) -> int:
         if done < total:
             with load(values.get("model"), **settings) as model:
                 # A mistake in the flags ends the run, and is not recorded against every row.
-                requests = requests_of(model)
-                requests.job(
-                    prompts.as_prompt(model, "?", values), requests.options(options), print
-                )
+                model.stream(prompts.as_prompt(model, "?", values), **options).cancel()
                 records = _records(model, rows, values, arguments.batch_size)
                 progress = settings.get("progress", stderr_is_terminal())
                 for record in tracked(records, "Generating", progress, total - done):

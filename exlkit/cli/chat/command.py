@@ -14,7 +14,6 @@ from exlkit.cli.chat.display import reply_display
 from exlkit.cli.chat.reading import read_messages
 from exlkit.cli.terminal import follow, harmless
 from exlkit.generation.options import Options
-from exlkit.internals import requests_of
 from exlkit.loading.settings import Settings
 from exlkit.model import Model, load
 from exlkit.util.errors import ExlkitError, did_you_mean
@@ -49,7 +48,11 @@ def run(arguments: argparse.Namespace) -> int:
     values = flags.chosen_values(arguments)
     settings, options = flags.pick(values, Settings), flags.pick(values, Options)
     with load(values.get("model"), **settings) as model:
-        requests_of(model).chat.require_template()
+        if model.info.chat_template is None:
+            raise ExlkitError(
+                "This model has no chat template. Give one with --chat-template FILE, or "
+                "continue raw text with exlkit generate."
+            )
         session = _Session(model, options, Conversation(values.get("system")), arguments.quiet)
         if is_interactive := sys.stdin.isatty():
             _note("Type /help for commands, and Ctrl-D to leave.\n")
@@ -133,7 +136,7 @@ class _Session:
             changed = {key: value for key, value in self._options.items() if key != name}
             if text:
                 changed[name] = flags.parse_value(name, fields[name].metadata["value_type"], text)
-            requests_of(self._model).options(changed)
+            self._model.encode([0], **changed)  # checks the options against the model
             self._options = changed
         elif name:
             known = ["system", *keyword_names(Options)]
@@ -143,11 +146,11 @@ class _Session:
 
     def _answer(self, turns: Messages) -> None:
         """The conversation changes only once there is a reply."""
-        context, encode = self._model.info.context, requests_of(self._model).encode
+        context = self._model.info.context
         room = min(self._options.get("max_tokens", _REPLY_ROOM), context // 4)
         tools = self._options.get("tools")
         messages, first = self._chat.fitted(
-            turns, lambda sent: len(encode(sent, tools)[0]) + room <= context
+            turns, lambda sent: len(self._model.encode(sent, tools=tools)) + room <= context
         )
         stream = self._model.stream(messages, **self._options)
         if dropped := self._chat.newly_dropped(first):
