@@ -16,7 +16,7 @@ GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 # The large packages are installed uncompiled, so Python must cache the few modules that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-cpu test-standin test-standin-sdpa test-standin-flash lint bench sanitize sanitized-build fuzz neon-check wheel-check gpu-check gpu-check-tests gpu-check-speed clean
+.PHONY: run test test-cpu test-hub test-standin test-standin-sdpa test-standin-flash lint bench sanitize sanitized-build fuzz neon-check wheel-check gpu-check gpu-check-tests gpu-check-speed clean
 
 run: $(VENV)/.installed $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),$(VENV)/.cuda)
 	@$(BIN)/exlkit generate $(ARGS) "$(PROMPT)"
@@ -25,6 +25,10 @@ test: test-cpu test-standin lint
 
 test-cpu: $(VENV)/.dev $(VENV)/.installed
 	$(BIN)/pytest
+
+# The tests that download real models, into huggingface_hub's cache.
+test-hub: $(VENV)/.dev $(VENV)/.installed
+	$(BIN)/pytest -m hub
 
 # The GPU backend with its kernels stood in. Each run patches its own process.
 test-standin: test-standin-sdpa test-standin-flash

@@ -6,11 +6,10 @@ from helpers import CHECKPOINTS
 
 import exlkit
 
-# No test may reach a hub but the one that test_hub.py starts.
-os.environ["HF_HUB_OFFLINE"] = "1"
-
 
 def pytest_configure(config):
+    if config.getoption("markexpr") != "hub":  # Only `-m hub` may download anything.
+        os.environ["HF_HUB_OFFLINE"] = "1"
     if config.getoption("--devices") != "real":  # or the CPU's tests would pick up a GPU
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 

@@ -1,7 +1,6 @@
 import base64
 import io
 import json
-import os
 import subprocess
 import sys
 
@@ -254,13 +253,11 @@ def test_the_example_job(folder, tmp_path):
     ]
 
 
+@pytest.mark.hub
 def test_the_real_smolvlm_at_8_bits_names_colours(tmp_path):
-    """The one test that downloads: 513 MB, once, into huggingface_hub's cache."""
     command = [sys.executable, "-m", "exlkit", "quantize", "HuggingFaceTB/SmolVLM-256M-Instruct"]
     command += ["-o", tmp_path, "--format", "gptq", "--bits", "8"]
-    done = subprocess.run(
-        command, env=os.environ | {"HF_HUB_OFFLINE": "0"}, capture_output=True, text=True
-    )
+    done = subprocess.run(command, capture_output=True, text=True)
     if "could not be downloaded" in done.stderr:
         pytest.skip("the hub cannot be reached")
     assert done.returncode == 0, done.stderr
