@@ -12,8 +12,10 @@ from exlkit.generation.results import Chunk, Metrics, Result, TokenLogprob
 from exlkit.generation.status import Status
 from exlkit.generation.stream import Stream
 from exlkit.loading.info import ModelInfo, inspect
+from exlkit.loading.tokenizer import load_tokenizer
 from exlkit.model import Model, load
 from exlkit.text.streamer import TokenStreamer
+from exlkit.text.tokenizer import Tokenizer
 from exlkit.util.errors import (
     BackendError,
     CheckpointError,
@@ -40,8 +42,10 @@ __all__ = [
     "Stream",
     "TokenLogprob",
     "TokenStreamer",
+    "Tokenizer",
     "inspect",
     "load",
+    "load_tokenizer",
 ]
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())

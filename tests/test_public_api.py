@@ -14,13 +14,14 @@ from exlkit.loading.settings import Settings
 PUBLIC = {
     exlkit: "BackendError ChatTemplate CheckpointError Chunk ExlkitError Metrics Model ModelInfo "
     "Options PromptTooLongError RequestError Result Rope Status Stream "
-    "TokenLogprob TokenStreamer inspect load",
+    "TokenLogprob TokenStreamer Tokenizer inspect load load_tokenizer",
     exlkit.compat: "Settings StreamingGenerator",
 }
 MEMBERS = {
     exlkit.Model: "close encode generate generate_many logits status stream",
     exlkit.Stream: "cancel result",
     exlkit.TokenStreamer: "flush is_holding matched push",
+    exlkit.Tokenizer: "decode encode token_bytes",
     exlkit.ChatTemplate: "render",
     exlkit.Chunk: "logprobs text token_ids",
     exlkit.TokenLogprob: "logprob token_id top",

@@ -8,12 +8,12 @@ from pathlib import Path
 from exlkit.util.errors import ExlkitError, short_repr
 
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/[\w.-]+)(@(?P<revision>.+))?")
-_WANTED = ["*.json", "*.safetensors", "*.jinja", "tokenizer.model"]
+_WANTED = ["*.json", "*.jinja", "tokenizer.model"]
 # Second copies of the weights, and what else repositories keep in subfolders.
 _UNWANTED = ["*/*.json", "*/*.safetensors", "consolidated*", "measurement.json"]
 
 
-def find_folder(model: str | os.PathLike[str], progress: bool) -> Path:
+def find_folder(model: str | os.PathLike[str], progress: bool, *, weights: bool = True) -> Path:
     """A folder that exists wins over a hub name spelt the same."""
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
         raise ExlkitError(f"model is {short_repr(model)}, and should be a folder or a hub name.")
@@ -28,18 +28,21 @@ def find_folder(model: str | os.PathLike[str], progress: bool) -> Path:
             f"There is no folder {path}. Name one that holds config.json, "
             "or a model on the hub as OWNER/NAME or OWNER/NAME@REVISION."
         )
-    return download(name["repository"], name["revision"], progress)
+    return download(name["repository"], name["revision"], progress, weights=weights)
 
 
-def download(repository: str, revision: str | None, progress: bool) -> Path:
+def download(
+    repository: str, revision: str | None, progress: bool, *, weights: bool = True
+) -> Path:
     """All files come from one commit. The endpoint, proxies and cache are huggingface_hub's."""
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    wanted = [*_WANTED, "*.safetensors"] if weights else _WANTED
     try:
         with nullcontext() if progress else disable_progress_bars():
             folder = snapshot_download(
-                repository, revision=revision, allow_patterns=_WANTED, ignore_patterns=_UNWANTED
+                repository, revision=revision, allow_patterns=wanted, ignore_patterns=_UNWANTED
             )
     except errors.RevisionNotFoundError:
         raise ExlkitError(
@@ -58,7 +61,7 @@ def download(repository: str, revision: str | None, progress: bool) -> Path:
         raise ExlkitError(
             f"{repository} is not a folder here, and it could not be downloaded: {error}"
         ) from error
-    if not any(Path(folder).glob("*.safetensors")):
+    if weights and not any(Path(folder).glob("*.safetensors")):
         raise ExlkitError(
             f"{repository} has no .safetensors weights on {revision or 'its main branch'}. "
             f"EXL2 bitrates are usually branches: name one as {repository}@BRANCH. "

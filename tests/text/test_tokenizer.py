@@ -7,7 +7,7 @@ import tokenizers
 import transformers
 from helpers import CHECKPOINTS, EXL2, GPTQ, copy_of, edit_json, read_json, write_json
 
-from exlkit import ExlkitError
+from exlkit import CheckpointError, ExlkitError, RequestError, load_tokenizer
 from exlkit.text.tokenizer import Tokenizer, TokenTable
 
 PARTS = ["the", " value", "é", "你好", "🦙", " ", "  ", "\n", "\t", "1", "_x", ".", "\x00", "\xad"]
@@ -126,3 +126,56 @@ def test_normalised_control_tokens_match_without_a_space(converted, tmp_path):
 def test_bad_text_is_refused():
     with pytest.raises(ExlkitError, match="not valid Unicode"):
         tokenizer_of(GPTQ).encode("caf\udce9")
+
+
+def test_add_bos_overrides_the_files_and_never_doubles(tmp_path):
+    llama = load_tokenizer(EXL2)
+    word = llama.encode("the", add_bos=False)
+    assert 1 not in word and llama.encode("the", add_bos=True) == [1, *word]
+    assert llama.encode("<s>the", add_bos=True).count(1) == 1
+    folder = copy_of(EXL2, tmp_path)
+    edit_json(folder / "tokenizer_config.json", add_bos_token=False)
+    assert load_tokenizer(folder).encode("the") == word
+    assert load_tokenizer(folder).encode("the", add_bos=True) == [1, *word]
+    shutil.copy(GPTQ / "tokenizer.json", tmp_path)
+    with pytest.raises(RequestError, match="no BOS"):
+        load_tokenizer(tmp_path).encode("the", add_bos=True)
+
+
+def test_special_tokens_can_be_read_as_plain_text():
+    reference = tokenizers.Tokenizer.from_file(str(GPTQ / "tokenizer.json"))
+    reference.encode_special_tokens = True
+    byte_level = load_tokenizer(GPTQ)
+    for text in texts(["<|im_end|>", "<|endoftext|>"]):
+        assert byte_level.encode(text, special_tokens=False) == reference.encode(text).ids
+    reference = sentencepiece.SentencePieceProcessor(model_file=str(EXL2 / "tokenizer.model"))
+    llama = load_tokenizer(EXL2)
+    for text in texts(["</s>", "<s>"]):
+        assert llama.encode(text, special_tokens=False) == [1, *reference.encode(text)]
+
+
+def test_token_bytes_add_up_to_the_text():
+    tokenizer = load_tokenizer(GPTQ)
+    text = "naïve 😀<|im_end|>"
+    assert b"".join(map(tokenizer.token_bytes, tokenizer.encode(text))) == text.encode()
+    assert tokenizer.token_bytes(10**6) == b""
+
+
+@pytest.mark.parametrize(
+    ("call", "named"),
+    [
+        (lambda tokenizer: tokenizer.token_bytes(-1), "id is -1"),
+        (lambda tokenizer: tokenizer.token_bytes("a"), "id is 'a'"),
+        (lambda tokenizer: tokenizer.decode(7), "token_ids is 7"),
+        (lambda tokenizer: tokenizer.encode("a", add_bos="no"), "add_bos is 'no'"),
+        (lambda tokenizer: tokenizer.encode("a", special_tokens=None), "special_tokens is None"),
+    ],
+)
+def test_bad_arguments_are_named(call, named):
+    with pytest.raises(RequestError, match=named):
+        call(load_tokenizer(GPTQ))
+
+
+def test_a_folder_with_no_tokenizer_is_a_checkpoint_error(tmp_path):
+    with pytest.raises(CheckpointError, match=r"tokenizer\.json"):
+        load_tokenizer(tmp_path)
