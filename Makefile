@@ -16,7 +16,7 @@ GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 # The large packages are installed uncompiled, so Python must cache the few modules that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-cpu test-hub test-standin test-standin-sdpa test-standin-flash lint bench sanitize sanitized-build fuzz neon-check wheel-check gpu-check gpu-check-tests gpu-check-speed clean
+.PHONY: run test test-cpu test-hub test-standin test-standin-sdpa test-standin-flash kernel-check lint bench sanitize sanitized-build fuzz neon-check wheel-check gpu-check gpu-check-tests gpu-check-speed clean
 
 run: $(VENV)/.installed $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),$(VENV)/.cuda)
 	@$(BIN)/exlkit generate $(ARGS) "$(PROMPT)"
@@ -40,6 +40,13 @@ test-standin-sdpa: $(VENV)/.dev $(VENV)/.installed
 test-standin-flash: $(VENV)/.dev $(VENV)/.installed
 	$(BIN)/pytest tests/gpu --devices pretend-flash \
 		-k "scattered or cached or quantised_cache or flash_attn or parallel or longest or mistral or notice"
+
+# The GPU backend on exllamav2's own kernels, compiled for this CPU.
+BUILD_KERNELS = $(BIN)/python tests/gpu/cuda_on_cpu/build.py build/cuda
+
+kernel-check: $(VENV)/.dev $(VENV)/.installed
+	$(BUILD_KERNELS) --variant full
+	$(BIN)/pytest tests/gpu --kernels build/cuda/full.so $(ARGS)
 
 lint: $(VENV)/.dev $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -21,6 +21,11 @@ def pytest_addoption(parser):
         default="pretend",
         help="for tests/gpu: two pretend GPUs, the same with a stand-in flash-attn, or real ones",
     )
+    parser.addoption(
+        "--kernels",
+        metavar="MODULE",
+        help="for tests/gpu: run the pretend GPUs on this build of exllamav2's own kernels",
+    )
 
 
 @pytest.fixture(autouse=True)

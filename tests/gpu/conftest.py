@@ -2,11 +2,13 @@
 
 import gc
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import reference  # transformers looks at the devices as it is imported, so that comes first
 import standin
 import torch
+from cuda_on_cpu import extension as compiled
 
 import exlkit
 from exlkit.backends.exllama.library import import_exllamav2
@@ -18,6 +20,8 @@ def devices(pytestconfig):
     if kind != "real":
         reference.transformers.LlamaForCausalLM  # noqa: B018 (it imports lazily)
         standin.install(with_flash=kind == "pretend-flash")
+        if module := pytestconfig.getoption("--kernels"):
+            compiled.install(str(Path(module).resolve()))
     import_exllamav2()
     return kind
 
