@@ -20,7 +20,7 @@ from exlkit.generation.sampler import Sampler
 from exlkit.generation.timing import Timing
 
 if TYPE_CHECKING:
-    from exlkit.generation.grammar import Constraint
+    from exlkit.generation.grammar.constraint import Constraint
 
 Event = Chunk | Result | Exception
 

@@ -21,7 +21,7 @@ from exlkit.util.errors import ExlkitError, PromptTooLongError, short_repr
 from exlkit.util.keywords import from_keywords, is_integer
 
 if TYPE_CHECKING:
-    from exlkit.generation.grammar import Grammars
+    from exlkit.generation.grammar.constraint import Grammars
 
 Prompt = str | Sequence[int] | Sequence[Message]
 
@@ -216,7 +216,7 @@ class RequestBuilder:
 
     @cached_property
     def _grammars(self) -> "Grammars":
-        from exlkit.generation.grammar import Grammars
+        from exlkit.generation.grammar.constraint import Grammars
 
         return Grammars(self.table, self._vocab_size, self._chat_eos_ids)
 
