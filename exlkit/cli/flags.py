@@ -1,4 +1,4 @@
-"""Flags for the keywords of `load` and of a request, and the TOML file that can hold them."""
+"""Makes flags from the keywords of `load` and of a request, and reads them from TOML files."""
 
 import argparse
 import dataclasses
@@ -16,9 +16,11 @@ from exlkit.util.keywords import SWITCH, TEXT, ValueType, keyword_names
 
 MODEL_HELP = "a folder, or a hub name with an optional @revision"
 
+# The keys that a config may hold beside the keywords of `load` and of a request.
+_COMMAND_KEYS = {"model": TEXT, "system": TEXT, "raw": SWITCH}
 _PATH_KEYS = ("model", "draft_model", "chat_template", "llama_bench")
-# Keys that cannot stand together. A later one replaces its rivals.
-_REPLACES = {
+# Keys that cannot stand together. Setting one removes these from the configs that came before.
+_CONFLICTING_KEYS = {
     "rope_scale": ["rope_yarn"],
     "rope_yarn": ["rope_scale"],
     "shape": ["model"],
@@ -32,21 +34,35 @@ _REPLACES = {
 def add_keywords(
     parser: argparse.ArgumentParser, title: str, cls: Any, skip: Collection[str] = ()
 ) -> Any:
-    """Returns the group. Each flag defaults to None, so that one not given overrides nothing."""
+    """Add a flag for each field of a dataclass of keywords, and return their argument group.
+
+    Every flag defaults to None, so that one that is absent does not override a config.
+    """
     group = parser.add_argument_group(title)
     for field in dataclasses.fields(cls):
         if field.name in skip:
             continue
-        kind: ValueType = field.metadata["value_type"]
-        how: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
-        if kind.parse is not None:
-            action = "append" if kind.repeats else "store"
-            how = {"action": action, "type": flag_type(kind), "metavar": kind.metavar}
-        names = filter(None, [field.metadata["short"], f"--{field.name.replace('_', '-')}"])
-        group.add_argument(*names, dest=field.name, help=field.metadata["help"], **how)
+        behaviour = _flag_behaviour(field.metadata["value_type"])
+        names = ["--" + field.name.replace("_", "-")]
+        if field.metadata["short"]:
+            names.insert(0, field.metadata["short"])
+        group.add_argument(*names, dest=field.name, help=field.metadata["help"], **behaviour)
         if "_" in field.name:
-            group.add_argument(f"--{field.name}", dest=field.name, help=argparse.SUPPRESS, **how)
+            # The spelling with underscores works too, but would only lengthen the help.
+            alias = f"--{field.name}"
+            group.add_argument(alias, dest=field.name, help=argparse.SUPPRESS, **behaviour)
     return group
+
+
+def _flag_behaviour(value_type: ValueType) -> dict[str, Any]:
+    """Return the keywords of `add_argument` that make a flag take this type of value."""
+    if value_type.parse is None:
+        return {"action": argparse.BooleanOptionalAction}
+    return {
+        "action": "append" if value_type.repeats else "store",
+        "type": flag_type(value_type),
+        "metavar": value_type.metavar,
+    }
 
 
 def parse_value(name: str, kind: ValueType, text: str) -> Any:
@@ -59,14 +75,16 @@ def parse_value(name: str, kind: ValueType, text: str) -> Any:
     return kind.check(name, [value] if kind.repeats else value)
 
 
-def flag_type(kind: ValueType) -> Callable[[str], Any]:
+def flag_type(value_type: ValueType) -> Callable[[str], Any]:
+    """Return the function with which argparse parses and checks a flag's text."""
+
     def parse(text: str) -> Any:
-        assert kind.parse is not None
+        assert value_type.parse is not None
         try:
-            value = kind.parse(text)
-            kind.accept([value] if kind.repeats else value)
+            value = value_type.parse(text)
+            value_type.accept([value] if value_type.repeats else value)
         except (ValueError, OverflowError):
-            raise argparse.ArgumentTypeError(f"{text!r} should be {kind.expected}") from None
+            raise argparse.ArgumentTypeError(f"{text!r} should be {value_type.expected}") from None
         return value
 
     return parse
@@ -84,13 +102,14 @@ def add_config(parser: argparse.ArgumentParser) -> None:
 
 
 def pick(values: dict[str, Any], cls: Any) -> dict[str, Any]:
-    """The keywords of one dataclass, checked before anything slow begins."""
-    picked = {name: values[name] for name in keyword_names(cls) if name in values}
-    cls(**picked)
-    return picked
+    """Return the values that are keywords of a dataclass, or raise if it does not accept them."""
+    keywords = {name: values[name] for name in keyword_names(cls) if name in values}
+    cls(**keywords)
+    return keywords
 
 
-def read_toml(path: Path, known: Collection[str]) -> dict[str, Any]:
+def read_toml(path: Path, known_keys: Collection[str]) -> dict[str, Any]:
+    """Read a flat TOML file whose keys may be spelt with - or _. An unknown key raises."""
     try:
         table = tomllib.loads(read_text(path))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -99,40 +118,51 @@ def read_toml(path: Path, known: Collection[str]) -> dict[str, Any]:
     with error_context(path):
         if len(values) < len(table):
             raise ExlkitError("One key is given twice, with - and with _. Remove one.")
-        for key in [key for key in values if key not in known]:
-            if isinstance(values[key], dict):
+        for key, value in values.items():
+            if key in known_keys:
+                continue
+            if isinstance(value, dict):
                 raise ExlkitError(f"Keys go at the top level. Remove the line [{key}].")
-            raise ExlkitError(f"There is no option named {key}. {did_you_mean(key, known)}")
+            raise ExlkitError(f"There is no option named {key}. {did_you_mean(key, known_keys)}")
     return values
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    own = {"model": TEXT, "system": TEXT, "raw": SWITCH}
-    values = read_toml(path, [*own, *keyword_names(Settings), *keyword_names(Options)])
+    """Read and check a config of loading and generating options."""
+    values = read_toml(path, [*_COMMAND_KEYS, *keyword_names(Settings), *keyword_names(Options)])
     with error_context(path):
-        for key in own.keys() & values.keys():
-            own[key].check(key, values[key])
+        for key, value_type in _COMMAND_KEYS.items():
+            if key in values:
+                value_type.check(key, values[key])
         pick(values, Settings)
         pick(values, Options)
     return with_paths_beside(path, values)
 
 
 def with_paths_beside(config: Path, values: dict[str, Any]) -> dict[str, Any]:
-    """A relative path is looked for beside the config first. Hub names pass through."""
-    paths = {key: config.parent / values[key] for key in values.keys() & _PATH_KEYS}
-    return values | {key: str(path) for key, path in paths.items() if os.path.lexists(path)}
+    """Point each relative path at the file of that name beside the config, if there is one.
+
+    Any other value, such as a hub name, is left as it is.
+    """
+    resolved = dict(values)
+    for key in values.keys() & _PATH_KEYS:
+        path = config.parent / values[key]
+        if os.path.lexists(path):
+            resolved[key] = str(path)
+    return resolved
 
 
 def chosen_values(
     arguments: argparse.Namespace, read: Callable[[Path], dict[str, Any]] = read_config
 ) -> dict[str, Any]:
-    """Config files in order, and then the flags."""
+    """Merge the config files in their order, and then the flags. A later value wins."""
+    layers = [read(path) for path in arguments.config]
+    layers.append({name: value for name, value in vars(arguments).items() if value is not None})
     values: dict[str, Any] = {}
-    given = {name: value for name, value in vars(arguments).items() if value is not None}
-    for layer in (*map(read, arguments.config), given):
+    for layer in layers:
         for key in layer:
-            for rival in _REPLACES.get(key, ()):
-                values.pop(rival, None)
+            for conflicting_key in _CONFLICTING_KEYS.get(key, ()):
+                values.pop(conflicting_key, None)
         values |= layer
     if arguments.quiet:
         values.setdefault("progress", False)

@@ -32,7 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     values = flags.chosen_values(arguments)
-    settings, options = flags.pick(values, Settings), flags.pick(values, Options)
+    settings = flags.pick(values, Settings)
+    options = flags.pick(values, Options)
     prompts.check_raw(values)
     text = _read_stdin() if arguments.prompt == "-" else _as_utf8(arguments.prompt)
 
@@ -48,7 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _as_utf8(argument: str) -> str:
-    """Under an ASCII locale, Python leaves the other bytes of an argument undecoded."""
+    """Decode as UTF-8 the bytes of an argument that an ASCII locale left undecoded."""
     return argument.encode(errors="surrogateescape").decode(errors="surrogateescape")
 
 
@@ -59,7 +60,8 @@ def _read_stdin() -> str:
         end = "Ctrl-Z and Enter" if sys.platform == "win32" else "Ctrl-D"
         print(f"Type a prompt, then {end} on a line of its own.", file=sys.stderr)
     data = read_within(sys.stdin.buffer, MAX_CONFIG_BYTES, "stdin")
-    if not (text := decode_text(data, "stdin")).strip():
+    text = decode_text(data, "stdin")
+    if not text.strip():
         raise ExlkitError("The prompt is empty. Give one as an argument, or on stdin.")
     return text
 

@@ -1,4 +1,4 @@
-"""Parses the command line, and turns every way of ending into a status."""
+"""Parses the command line, runs the command, and turns each way of ending into an exit status."""
 
 import argparse
 import importlib
@@ -23,15 +23,19 @@ COMMANDS = {
 }
 _PACKAGED_COMMANDS = {"chat": "exlkit.cli.chat.command", "batch": "exlkit.cli.batch.command"}
 
-# As a shell reports a process that SIGINT or SIGPIPE ended.
-INTERRUPTED, PIPE_CLOSED = 130, 141
+# The statuses that a shell reports for a process that SIGINT or SIGPIPE ended.
+INTERRUPTED = 130
+PIPE_CLOSED = 141
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    """Run a command line, by default the process's own, and return its exit status."""
+    if arguments is None:
+        arguments = sys.argv[1:]
     _prepare_output()
-    logger, notices = logging.getLogger("exlkit"), _Notices()
-    logger.addHandler(notices)
+    logger = logging.getLogger("exlkit")
+    log_handler = _StderrHandler()
+    logger.addHandler(log_handler)
     logger.setLevel(logging.INFO)
     try:
         parsed = build_parser(arguments).parse_args(arguments)
@@ -51,17 +55,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
             _abandon_stdout()
         return 1
     finally:
-        logger.removeHandler(notices)
+        logger.removeHandler(log_handler)
 
 
 def build_parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
+    """Return a parser that has the flags of the command that `arguments` begin with.
+
+    The other commands are listed but not imported, which keeps the start quick.
+    """
     parser = argparse.ArgumentParser(
         prog="exlkit",
         description="Stream text from GPTQ and EXL2 models.",
         epilog='example: exlkit generate "Why is the sky blue?"',
         allow_abbrev=False,
     )
-    parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
+    parser.add_argument("--version", action=_PrintVersion, nargs=0, help="print the version")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         command = commands.add_parser(
@@ -70,16 +78,17 @@ def build_parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,  # or each new flag could break someone's abbreviation
         )
-        if name in arguments[:1]:  # the others are not even imported
+        if name in arguments[:1]:
             module = importlib.import_module(_PACKAGED_COMMANDS.get(name, f"exlkit.cli.{name}"))
-            command.description, command.epilog = module.__doc__, f"examples:\n{module.EXAMPLES}"
+            command.description = module.__doc__
+            command.epilog = f"examples:\n{module.EXAMPLES}"
             command.add_argument("-q", "--quiet", action="store_true", help="only warn on stderr")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     return parser
 
 
-class _Version(argparse.Action):
+class _PrintVersion(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *unused: object) -> None:
         from importlib.metadata import version
 
@@ -87,21 +96,21 @@ class _Version(argparse.Action):
         parser.exit()
 
 
-class _Notices(logging.Handler):
+class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         label = "warning: " if record.levelno >= logging.WARNING else ""
         print(harmless(f"exlkit: {label}{record.getMessage()}"), file=sys.stderr)
 
 
 def _prepare_output() -> None:
-    """Pipes and files get UTF-8. A terminal keeps its encoding, and shows ? for what it lacks."""
+    """Write UTF-8 to pipes and files. A terminal keeps its encoding, with ? for what it lacks."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         encoding = sys.stdout.encoding if sys.stdout.isatty() else "utf-8"
         sys.stdout.reconfigure(encoding=encoding, errors="replace")
 
 
 def _abandon_stdout() -> None:
-    """Python flushes stdout again as it exits, and would report the same failure."""
+    """Discard output that cannot be written, or Python would fail on it again as it exits."""
     try:
         sys.stdout.flush()
     except OSError:

@@ -1,4 +1,4 @@
-"""How the commands that take text turn it into a prompt."""
+"""The flags that `generate`, `chat` and `batch` share, and how their text becomes a prompt."""
 
 import argparse
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser, can_be_raw: bool = True) -> N
         )
     parser.add_argument("--system", metavar="TEXT", help="a system message")
     flags.add_config(parser)
-    flags.add_keywords(parser, "generating", Options).add_argument(
+    generating = flags.add_keywords(parser, "generating", Options)
+    generating.add_argument(
         "--stop-id",
         dest="stop",
         action="append",
@@ -36,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser, can_be_raw: bool = True) -> N
 
 
 def check_raw(values: Mapping[str, Any]) -> None:
+    """Raise if the values ask for both a raw prompt and a system message."""
     if values.get("raw") and values.get("system") is not None:
         raise ExlkitError("A system message needs the chat template, so it cannot go with --raw.")
 
@@ -43,15 +45,20 @@ def check_raw(values: Mapping[str, Any]) -> None:
 def as_prompt(
     model: Model, text: str, values: Mapping[str, Any], images: Sequence[Any] = ()
 ) -> Prompt:
-    """A chat of one message, if the model has a template and `raw` is not set."""
+    """Return the text as a chat of one user message, or as it is where no template applies."""
     check_raw(values)
     system = values.get("system")
     if images and values.get("raw"):
         raise ExlkitError("An image needs the chat template, so it cannot go with --raw.")
-    if values.get("raw") or (model.info.chat_template is None and system is None and not images):
+    if values.get("raw"):
         return text
-    opening = [] if system is None else [{"role": "system", "content": system}]
-    return [*opening, user_message(text, images)]
+    needs_template = system is not None or bool(images)
+    if model.info.chat_template is None and not needs_template:
+        return text
+    messages = [user_message(text, images)]
+    if system is not None:
+        messages.insert(0, {"role": "system", "content": system})
+    return messages
 
 
 def user_message(text: str, images: Sequence[Any]) -> dict[str, Any]:
@@ -59,12 +66,13 @@ def user_message(text: str, images: Sequence[Any]) -> dict[str, Any]:
     return {"role": "user", "content": joined(parts, text)}
 
 
-def describe_ending(reason: str) -> str:
-    endings = {
+def describe_ending(finish_reason: str) -> str:
+    """Return the finish reason with a few words that explain it."""
+    explanations = {
         "eos": "the model ended its reply",
         "stop": "a stop condition was met",
         "length": "max_tokens was reached",
         "context": "the context is full; raise -l for more",
         "cancelled": "interrupted",
     }
-    return f"finished: {reason} ({endings[reason]})"
+    return f"finished: {finish_reason} ({explanations[finish_reason]})"
