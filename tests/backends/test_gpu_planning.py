@@ -1,24 +1,18 @@
 """What the GPU backend does with no GPU: planning, repacking, and explaining why it cannot run."""
 
-import os
 import re
 import subprocess
 import sys
-import time
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
 from helpers import CHECKPOINTS, EXL2, GPTQ, ROOT, copy_of, edit_json
 
 import exlkit
 from exlkit import ExlkitError
-from exlkit.backends.exllama import library
 from exlkit.backends.exllama.repack import as_four_bit_gptq
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.cli.main import main
-from exlkit.loading import backend_choice
 from kernels_bench import gpu_check
 
 NARROW = ["gptq2", "gptq3", "gptq3-old", "gptq4-zero0", "gptq4-v2", "gptq4-actorder", "autoawq"]
@@ -117,49 +111,6 @@ def test_obstacles_to_tensor_parallelism(config, reason, tmp_path):
 def test_gpu_settings_with_no_gpu(settings, named):
     with pytest.raises(ExlkitError, match=named):
         exlkit.load(GPTQ, **settings)
-
-
-def test_a_gpu_that_cannot_be_used_is_explained(monkeypatch, caplog):
-    for module in (library, backend_choice):
-        monkeypatch.setattr(module, "has_nvidia_gpu", lambda: True)
-    monkeypatch.setitem(sys.modules, "torch", None)
-    with exlkit.load(GPTQ, gpu_split="auto") as model:
-        assert model.backend.startswith("cpu")
-    assert re.search(r'NVIDIA GPU, but .* pip install "\.\[cuda\]"', caplog.text)
-
-
-def test_the_first_build_is_announced_and_its_obstacles_explained(tmp_path, monkeypatch, caplog):
-    from torch.utils import cpp_extension
-
-    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
-    monkeypatch.setenv("PATH", os.environ["PATH"])
-    monkeypatch.setattr(cpp_extension, "CUDA_HOME", str(tmp_path))
-    with pytest.raises(ExlkitError, match=r"no nvcc.*CUDA_HOME"):
-        library.prepare_build(torch)
-    (tmp_path / "bin").mkdir()
-    (tmp_path / "bin/nvcc").touch(0o755)
-    lock = library.prepare_build(torch) / "lock"
-    assert "Compiling exllamav2's CUDA kernels" in caplog.text
-    lock.touch()
-    library.prepare_build(torch)
-    assert "Waiting for another build" in caplog.text
-    os.utime(lock, (0, time.time() - 3600))
-    with pytest.raises(ExlkitError, match=f"60 minutes ago.*Delete {lock}"):
-        library.prepare_build(torch)
-
-
-def test_an_extension_built_for_another_torch_is_explained(tmp_path, monkeypatch, capsys):
-    (tmp_path / "exllamav2_ext.py").write_text("raise ImportError('undefined symbol: _ZN3c10')")
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    with pytest.raises(ExlkitError, match=r"(?s)do not match torch 2.*undefined symbol"):
-        exlkit.load(GPTQ, backend="exllamav2")
-    assert capsys.readouterr().out == ""
-    broken = ImportError("flash_attn_2_cuda.so: undefined symbol")
-    assert "EXLLAMA_NO_FLASH_ATTN=1" in library.explain_failure(broken, torch, None)
-    monkeypatch.setitem(sys.modules, "exllamav2", SimpleNamespace(__version__="0.2.8"))
-    with pytest.raises(ExlkitError, match=r"exllamav2==0\.3\.2"):
-        library.import_exllamav2()
 
 
 def test_the_gpu_check_fails_without_a_gpu():

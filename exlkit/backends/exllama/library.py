@@ -3,51 +3,124 @@
 import ctypes
 import importlib
 import importlib.util
-import logging
-import os
-import shutil
+import re
 import sys
-import time
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from exlkit.util.errors import ExlkitError
+from exlkit.backends.exllama.build import EXTENSION, is_untried, prepared_builder, untried_notice
+from exlkit.util.errors import BackendError, errors_as
 from exlkit.util.extras import import_extra
 
 VERSION = "0.3.2"
 INSTALL = '".[cuda]"'
 
-_EXTENSION = "exllamav2_ext"
-# No one source file takes this long to compile.
-_STALE_LOCK_SECONDS = 15 * 60
-
-_log = logging.getLogger(__name__)
+_PURPOSE = "The exllamav2 backend"
+# How compilers, the linker and the shell report a fault. Commands and warnings are left out.
+_FAULT_LINE = re.compile(r"\b(error|fatal|killed|cannot find|undefined)\b", re.IGNORECASE)
+_NINJA_COMMAND = re.compile(r"\[\d+/\d+\] | -DTORCH_EXTENSION_NAME=")
+_MAX_FAULT_LINES = 6
+_MAX_DETAIL_CHARACTERS = 2000
 
 
 def has_nvidia_gpu() -> bool:
-    """Asks the driver, which takes no time where there is none. Importing torch takes seconds."""
-    if (torch := sys.modules.get("torch")) and torch.cuda.is_available():
+    """Return whether the driver sees a GPU. This does not import torch, which takes seconds."""
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.cuda.is_available():
         return True
     try:
         driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
         return False
+    # The driver's calls return 0 for success.
+    if driver.cuInit(0) != 0:
+        return False
     count = ctypes.c_int()
-    return not (driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) or not count.value)
+    if driver.cuDeviceGetCount(ctypes.byref(count)) != 0:
+        return False
+    return count.value > 0
 
 
 def import_exllamav2() -> Any:
-    torch = import_extra("torch", "The exllamav2 backend", INSTALL)
-    if not torch.cuda.is_available():
-        raise ExlkitError(_why_no_device(torch))
-    exllamav2 = sys.modules.get("exllamav2") or _first_import(torch)
+    """Return the `exllamav2` module, compiling its kernels first if they are not built yet.
+
+    Raises `BackendError`, with advice, if there is no usable GPU or the import fails.
+    """
+    with errors_as(BackendError):
+        torch = import_extra("torch", _PURPOSE, INSTALL)
+        if not torch.cuda.is_available():
+            raise BackendError(_why_no_device(torch))
+        exllamav2 = sys.modules.get("exllamav2") or build_and_import(torch)
     if exllamav2.__version__ != VERSION:
-        raise ExlkitError(
+        raise BackendError(
             f"exllamav2 {exllamav2.__version__} is installed, and exlkit depends on the workings "
             f"of {VERSION}. Run: pip install exllamav2=={VERSION}"
         )
     return exllamav2
+
+
+def build_and_import(torch: Any) -> Any:
+    """Import exllamav2 for the first time. With `TORCH_CUDA_ARCH_LIST` set, this needs no GPU."""
+    if importlib.util.find_spec("exllamav2") is None:
+        import_extra("exllamav2", _PURPOSE, INSTALL)  # This raises, with the command to install it.
+    is_prebuilt = EXTENSION in sys.modules or importlib.util.find_spec(EXTENSION) is not None
+    threads = torch.get_num_threads()
+    with nullcontext() if is_prebuilt else prepared_builder(torch) as build_folder:
+        try:
+            # exllamav2 reports its progress on stdout, where it would mix with a reply.
+            with redirect_stdout(sys.stderr):
+                return importlib.import_module("exllamav2")
+        except Exception as error:  # OSError, NameError and RuntimeError all occur.
+            raise BackendError(explain_failure(error, torch, build_folder)) from error
+        finally:
+            torch.set_num_threads(threads)  # exllamav2 sets this to 1 for the whole process.
+
+
+def explain_failure(error: Exception, torch: Any, build_folder: Path | None) -> str:
+    """Return the message for a failed import. `build_folder` is None for prebuilt kernels."""
+    output = str(error)
+    lines = [line.strip() for line in output.splitlines() if not _NINJA_COMMAND.search(line)]
+    faults = [line for line in lines if _FAULT_LINE.search(line)]
+    detail = "\n".join(faults[:_MAX_FAULT_LINES]) if faults else output
+    advice = _advice(error, detail, torch, build_folder)
+    detail = detail[:_MAX_DETAIL_CHARACTERS]
+    return f"exllamav2 cannot be imported. {advice}\n{type(error).__name__}: {detail}"
+
+
+def _advice(error: Exception, detail: str, torch: Any, build_folder: Path | None) -> str:
+    installed = f"torch {torch.__version__} (CUDA {torch.version.cuda})"
+    for package in ("flash_attn", "xformers"):
+        if package in detail:
+            return (
+                f"{package} does not match {installed}. Reinstall or remove it, or set "
+                f"EXLLAMA_NO_{package.upper()}=1; exlkit runs without it."
+            )
+    if isinstance(error, ModuleNotFoundError):
+        return f"In exlkit's folder, run: pip install {INSTALL}"
+    if build_folder is None:
+        return (
+            f"Its prebuilt kernels do not match {installed}. Install a wheel made for that, or "
+            f"`pip install --force-reinstall --no-deps exllamav2=={VERSION}` to compile them here."
+        )
+    if "Unsupported gpu architecture" in detail or "Unknown CUDA arch" in detail:
+        return (
+            "The compiler does not know one of the GPU architectures. Unset TORCH_CUDA_ARCH_LIST, "
+            "or set it to the compute capability of the cards to use, such as 8.6."
+        )
+    if "unsupported GNU version" in detail:
+        return "This g++ is too new for nvcc. Install an older one, and name it in CC and CXX."
+    if "Killed" in detail:
+        return "The compiler was killed, most likely for lack of memory. Set MAX_JOBS=2 and retry."
+    if re.search(r"(cuda|cublas|curand|cusparse|cusolver|nv/)\S*: No such file", detail):
+        return (
+            "The CUDA toolkit lacks a header. Install the whole toolkit, or unset CUDA_HOME and, "
+            f"in exlkit's folder, run: pip install {INSTALL}"
+        )
+    advice = (
+        f"Its kernels did not build or load with {installed}. Delete {build_folder} and try again."
+    )
+    return f"{advice} {untried_notice(torch)}" if is_untried(torch) else advice
 
 
 def _why_no_device(torch: Any) -> str:
@@ -64,78 +137,3 @@ def _why_no_device(torch: Any) -> str:
         f"torch {torch.__version__} needs a driver for CUDA {torch.version.cuda}, and cannot use "
         "this one. Update the driver, or install a torch built for the CUDA that nvidia-smi shows."
     )
-
-
-def _first_import(torch: Any) -> Any:
-    if importlib.util.find_spec("exllamav2") is None:
-        import_extra("exllamav2", "The exllamav2 backend", INSTALL)
-    build_folder = None
-    if _EXTENSION not in sys.modules and importlib.util.find_spec(_EXTENSION) is None:
-        build_folder = prepare_build(torch)
-    threads = torch.get_num_threads()
-    try:
-        with redirect_stdout(sys.stderr):  # it reports there, where a reply belongs
-            return importlib.import_module("exllamav2")
-    except Exception as error:  # OSError, NameError and RuntimeError all occur
-        raise ExlkitError(explain_failure(error, torch, build_folder)) from error
-    finally:
-        torch.set_num_threads(threads)  # which it sets to 1 for the whole process
-
-
-def prepare_build(torch: Any) -> Path:
-    """Checks for what torch's builder would fail without, or wait for without end."""
-    builder = importlib.import_module("torch.utils.cpp_extension")
-    compiler = builder.CUDA_HOME and shutil.which("nvcc", path=str(Path(builder.CUDA_HOME, "bin")))
-    if not compiler:
-        raise ExlkitError(
-            f"exllamav2 compiles its kernels, and there is no nvcc. Install the CUDA "
-            f"{torch.version.cuda} toolkit and set CUDA_HOME to it, or install a prebuilt "
-            f"exllamav2 {VERSION} wheel for torch {torch.__version__}."
-        )
-    if not shutil.which("ninja"):  # pip puts it beside a Python that may not be on the path
-        os.environ["PATH"] = (
-            f"{os.environ.get('PATH', '')}{os.pathsep}{Path(sys.executable).parent}"
-        )
-    folder = Path(builder._get_build_directory(_EXTENSION, False))
-    if (lock := folder / "lock").exists():
-        idle = time.time() - max(path.stat().st_mtime for path in folder.iterdir())
-        if idle > _STALE_LOCK_SECONDS:
-            raise ExlkitError(
-                f"A build of exllamav2's kernels stopped {idle / 60:.0f} minutes ago and left its "
-                f"lock. Delete {lock} and try again."
-            )
-        _log.warning(
-            "Waiting for another build of exllamav2's kernels. If none is running, delete %s", lock
-        )
-    elif not any(path.suffix in (".so", ".pyd") for path in folder.iterdir()):
-        _log.warning(
-            "Compiling exllamav2's CUDA kernels into %s. This happens once, and takes minutes.",
-            folder,
-        )
-    return folder
-
-
-def explain_failure(error: Exception, torch: Any, build_folder: Path | None) -> str:
-    message = str(error)
-    installed = f"torch {torch.__version__} (CUDA {torch.version.cuda})"
-    if "flash_attn" in message or "xformers" in message:
-        name = "flash_attn" if "flash_attn" in message else "xformers"
-        fix = (
-            f"{name} does not match {installed}. Reinstall or remove it, or set "
-            f"EXLLAMA_NO_{name.upper()}=1; exlkit runs without it."
-        )
-    elif isinstance(error, ModuleNotFoundError):
-        fix = f"In exlkit's folder, run: pip install {INSTALL}"
-    elif build_folder is None:
-        fix = (
-            f"Its prebuilt kernels do not match {installed}. Install a wheel made for that, or "
-            f"`pip install --force-reinstall --no-deps exllamav2=={VERSION}` to compile them here."
-        )
-    else:
-        fix = (
-            f"Its kernels did not build or load. Check that `nvcc --version` has the major version "
-            f"of {installed}, then delete {build_folder} and try again."
-        )
-    faults = [line.strip() for line in message.splitlines() if "error" in line.lower()]
-    detail = "\n".join(faults[:6] or [message])[:2000]
-    return f"exllamav2 cannot be imported. {fix}\n{type(error).__name__}: {detail}"
