@@ -21,7 +21,8 @@ MEMBERS = {
     exlkit.Model: "close encode generate generate_many logits status stream",
     exlkit.Stream: "cancel result",
     exlkit.TokenStreamer: "flush is_holding matched push",
-    exlkit.Tokenizer: "decode encode token_bytes",
+    exlkit.Tokenizer: "bos_token_id decode encode eos_token_id id_to_token pad_token_id "
+    "special_token_ids token_bytes token_to_id",
     exlkit.ChatTemplate: "render",
     exlkit.Chunk: "logprobs text token_ids",
     exlkit.TokenLogprob: "logprob token_id top",

@@ -150,9 +150,41 @@ class Tokenizer:
         A special token gives its spelling. An id that the tokenizer does not define, as in a padded
         vocabulary, gives no bytes. Raises `RequestError` unless `id` is a whole number from 0.
         """
-        if not _is_token_id(id):
-            raise RequestError(f"id is {short_repr(id)}, and should be a token id.")
-        return self._table.token_bytes(id)
+        return self._table.token_bytes(_checked_id(id))
+
+    def token_to_id(self, token: str) -> int | None:
+        """Return the id of a token as the vocabulary spells it, or None if there is none."""
+        if not isinstance(token, str):
+            raise RequestError(f"token is {short_repr(token)}, and should be a string.")
+        return self._table.id_of(token)
+
+    def id_to_token(self, id: int) -> str | None:
+        """Return a token as the vocabulary spells it, such as `▁the`, or None if undefined."""
+        return self._table.spelling(_checked_id(id))
+
+    @property
+    def special_token_ids(self) -> frozenset[int]:
+        """The ids of the tokens that `decode` leaves out."""
+        return self._table.special_ids
+
+    @property
+    def bos_token_id(self) -> int | None:
+        """The id of the BOS that the tokenizer's files name, if they name one."""
+        return self._table.bos_id
+
+    @property
+    def eos_token_id(self) -> int | None:
+        """The id of the EOS that the tokenizer's files name. Other ids may end a reply too."""
+        return self._named_id("eos_token")
+
+    @property
+    def pad_token_id(self) -> int | None:
+        """The id of the padding token that the tokenizer's files name, if they name one."""
+        return self._named_id("pad_token")
+
+    def _named_id(self, role: str) -> int | None:
+        spelling = self._table.named.get(role)
+        return None if spelling is None else self._table.id_of(spelling)
 
     def _bos_to_add(self, add_bos: bool | None) -> int | None:
         if add_bos is None:
@@ -187,6 +219,12 @@ def checked_text(text: object) -> str:
             f"{text[error.start]!a}. Pass it as UTF-8."
         ) from None
     return text
+
+
+def _checked_id(id: int) -> int:
+    if not _is_token_id(id):
+        raise RequestError(f"id is {short_repr(id)}, and should be a token id.")
+    return id
 
 
 def _is_token_id(value: Any) -> bool:

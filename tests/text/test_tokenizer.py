@@ -179,3 +179,15 @@ def test_bad_arguments_are_named(call, named):
 def test_a_folder_with_no_tokenizer_is_a_checkpoint_error(tmp_path):
     with pytest.raises(CheckpointError, match=r"tokenizer\.json"):
         load_tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize("folder", [GPTQ, EXL2])
+def test_names_and_ids_against_transformers(folder):
+    reference = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer = load_tokenizer(folder)
+    for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
+        assert getattr(tokenizer, name) == getattr(reference, name)
+    assert tokenizer.special_token_ids >= set(reference.all_special_ids)
+    for token, token_id in reference.get_vocab().items():
+        assert (tokenizer.token_to_id(token), tokenizer.id_to_token(token_id)) == (token_id, token)
+    assert tokenizer.token_to_id("no such token") is tokenizer.id_to_token(10**6) is None
