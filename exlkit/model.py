@@ -14,8 +14,8 @@ from exlkit.backends.protocol import Backend
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.generation.drafts import DraftProposer, ModelProposer, NgramProposer
 from exlkit.generation.engine import Engine
-from exlkit.generation.generation_job import Generation
-from exlkit.generation.jobs import Scoring
+from exlkit.generation.generation_job import GenerationJob
+from exlkit.generation.jobs import LogitsJob
 from exlkit.generation.options import Options
 from exlkit.generation.requests import Prompt, RequestBuilder
 from exlkit.generation.results import Result
@@ -146,7 +146,7 @@ class Model:
         """[len(token_ids), vocab_size]: row i scores the token after position i."""
         tokens = self._requests.checked_ids(token_ids, "token_ids")
         self._requests.check_length(tokens, room=0)
-        job = Scoring(tokens, self.info.vocab_size)
+        job = LogitsJob(tokens, self.info.vocab_size)
         try:
             self._worker.submit([job])
             return job.logits.result()
@@ -167,7 +167,7 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _prepare(self, prompt: Prompt, options: Options) -> tuple[Generation, Stream]:
+    def _prepare(self, prompt: Prompt, options: Options) -> tuple[GenerationJob, Stream]:
         channel = Channel()
         job = self._requests.job(prompt, options, channel.put)
         return job, Stream(job, channel, self)

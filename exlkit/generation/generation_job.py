@@ -36,7 +36,7 @@ class Healing:
     length: int
 
 
-class Generation(Job):
+class GenerationJob(Job):
     """Emits a Chunk for each token, and then one Result or exception.
 
     A token is sampled, then held while it might start a banned string, and then released to the

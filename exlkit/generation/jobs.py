@@ -59,7 +59,7 @@ class Job(ABC):
         """Called as it leaves the engine, after its pages are released."""
 
 
-class Scoring(Job):
+class LogitsJob(Job):
     """Collects the logits of every position."""
 
     def __init__(

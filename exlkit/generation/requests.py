@@ -11,7 +11,7 @@ from exlkit.chat.formatter import ChatFormatter, Tools
 from exlkit.chat.messages import as_parts, checked_message, images_of
 from exlkit.chat.template import Message
 from exlkit.generation.drafts import Drafter, DraftProposer
-from exlkit.generation.generation_job import Event, Generation, Healing
+from exlkit.generation.generation_job import Event, GenerationJob, Healing
 from exlkit.generation.options import CONSTRAINTS, Options
 from exlkit.generation.prompt_images import ImageSource, PromptImages
 from exlkit.generation.reply import Reply
@@ -58,7 +58,7 @@ class RequestBuilder:
         self.checked_ids([stop for stop in options.stops if isinstance(stop, int)], "stop")
         return options
 
-    def job(self, prompt: Prompt, options: Options, emit: Callable[[Event], None]) -> Generation:
+    def job(self, prompt: Prompt, options: Options, emit: Callable[[Event], None]) -> GenerationJob:
         tokens, pictures = self.encode(prompt, options.tools)
         self.check_length(tokens, room=1)
         eos_ids = self._chat_eos_ids if _is_chat(prompt) else self._eos_ids
@@ -70,7 +70,7 @@ class RequestBuilder:
             self._holding(tuple(options.dry_sequence_breakers)) if options.dry_multiplier else ()
         )
         spared = self._holding(("\n",)) if options.xtc_probability else ()
-        return Generation(
+        return GenerationJob(
             tokens,
             options,
             Sampler(options, tokens, self._undefined_ids, breakers, spared),

@@ -9,8 +9,8 @@ from fake_backend import VOCAB, FakeBackend, Letters, naive_logits
 from exlkit import ExlkitError, Options, Result
 from exlkit.generation.drafts import Drafter, ModelProposer, NgramProposer
 from exlkit.generation.engine import Engine
-from exlkit.generation.generation_job import Generation
-from exlkit.generation.jobs import Scoring
+from exlkit.generation.generation_job import GenerationJob
+from exlkit.generation.jobs import LogitsJob
 from exlkit.generation.reply import Reply
 from exlkit.generation.sampler import Sampler
 from exlkit.generation.stream import Channel
@@ -24,7 +24,7 @@ class Request:
     def __init__(self, prompt, context=64, emit=None, guess=None, **options):
         self.prompt, self.context, self.events = prompt, context, []
         self.options = Options(**{"temperature": 1, "seed": len(prompt)} | options)
-        self.job = Generation(
+        self.job = GenerationJob(
             prompt,
             self.options,
             Sampler(self.options, prompt, NONE),
@@ -88,7 +88,7 @@ def test_random_schedules(first_seed):
                 start = rng.choice(histories)[: rng.randint(0, context)]
                 prompt = (start + rng.choices(range(2), k=rng.randint(1, 5)))[: context - 1]
                 if rng.random() < 0.15:
-                    scorings.append(job := Scoring(prompt, VOCAB))
+                    scorings.append(job := LogitsJob(prompt, VOCAB))
                 else:
                     options = {"max_tokens": rng.randint(1, 12), "temperature": rng.choice([0, 1])}
                     options["banned_strings"] = rng.choice([(), (), ["ab"], ["abc"]])
