@@ -3,15 +3,18 @@
 import hashlib
 import json
 import os
+import re
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import pytest
-import reference
-from helpers import EXL2, run_cli
+from helpers import EXL2, ROOT, run_cli
 
+from exlkit.checkpoint.hub import READ_FILES, VOCABULARY_FILES
 from exlkit.quantize.starter import STARTER
 
 
@@ -22,6 +25,9 @@ def sha(data):
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append(self.path)
+        if self.server.is_silent:
+            self.server.closing.wait()
+            return None
         parts = unquote(urlsplit(self.path).path).removeprefix("/api/models").split("/")[1:]
         name, (action, revision, *file) = "/".join(parts[:2]), [*parts[2:], "", ""]
         branches = self.server.repositories.get(name)
@@ -30,10 +36,11 @@ class Hub(BaseHTTPRequestHandler):
         if action == "refs":
             refs = [{"name": one, "ref": one, "targetCommit": "0" * 40} for one in branches]
             return self.answer({"branches": refs, "tags": [], "converts": []})
-        found = [one for one in branches if (revision or "main") in (one, sha(one.encode()))]
+        commits = {branch: sha(repr(files).encode()) for branch, files in branches.items()}
+        found = [branch for branch in branches if (revision or "main") in (branch, commits[branch])]
         if not found:
             return self.answer(b"", 404, {"X-Error-Code": "RevisionNotFound"})
-        commit, files = sha(found[0].encode()), branches[found[0]]
+        commit, files = commits[found[0]], branches[found[0]]
         if action == "resolve":
             data = files[file[0]]
             if file[0] == self.server.failing and self.command == "GET":
@@ -42,9 +49,8 @@ class Hub(BaseHTTPRequestHandler):
         if action == "tree":
             rows = [{"path": n, "size": len(data), "oid": sha(data)} for n, data in files.items()]
             return self.answer([row | {"type": "file"} for row in rows])
-        return self.answer(
-            {"id": name, "sha": commit, "siblings": [{"rfilename": n} for n in files]}
-        )
+        siblings = [{"rfilename": path, "size": len(data)} for path, data in files.items()]
+        return self.answer({"id": name, "sha": commit, "siblings": siblings})
 
     do_HEAD = do_GET
 
@@ -69,6 +75,7 @@ def files_of(folder):
 def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.requests, server.failing = [], None
+        server.is_silent, server.closing = False, threading.Event()
         branches = {"main": {"README.md": b"Hi"}, "4.0bpw": files_of(EXL2) | {"x.bin": b"pickle"}}
         server.repositories = {"org/tiny": branches}
         inherited = {k: v for k, v in os.environ.items() if "proxy" not in k.lower()}
@@ -77,11 +84,13 @@ def hub(tmp_path):
             "HF_HOME": str(tmp_path / "hf"),
             "HF_HUB_CACHE": str(tmp_path / "hf/hub"),
             "HF_HUB_OFFLINE": "0",
+            "HF_HUB_ETAG_TIMEOUT": "10",
             "HF_HUB_DISABLE_XET": "1",
             "EXLKIT_CACHE": str(tmp_path / "cache"),
         }
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
+        server.closing.set()
         server.shutdown()
 
 
@@ -121,7 +130,58 @@ def test_a_download_that_failed_part_way_does_not_load_offline(hub):
     assert generate(hub, "-m", "org/tiny@4.0bpw").returncode == 0
 
 
+def test_a_hub_that_never_answers_gives_way_to_the_cache(hub):
+    wanted = generate(hub, "-m", "org/tiny@4.0bpw").stdout
+    hub.is_silent = True
+    done = generate(hub, "-m", "org/tiny@4.0bpw", HF_HUB_ETAG_TIMEOUT="1")
+    assert done.stdout == wanted != "" and "Using the cached copy of org/tiny" in done.stderr
+    done = generate(hub, "-m", "org/other", HF_HUB_ETAG_TIMEOUT="1")
+    assert done.returncode == 1 and "could not be downloaded" in done.stderr
+
+
+def run_python(hub, program, **environment):
+    command = [sys.executable, "-c", program]
+    options = {"capture_output": True, "text": True, "timeout": 120, "check": True}
+    return subprocess.run(command, env=hub.environment | environment, **options).stdout
+
+
+def test_offline_a_missing_file_that_is_never_read_does_not_matter(hub):
+    hub.repositories["org/tiny"]["4.0bpw"]["trainer_state.json"] = b"{}"
+    run_python(
+        hub,
+        "from huggingface_hub import snapshot_download as get\n"
+        "get('org/tiny', revision='4.0bpw', ignore_patterns='trainer_state.json')",
+    )
+    assert generate(hub, "-m", "org/tiny@4.0bpw", HF_HUB_OFFLINE="1").returncode == 0
+
+
+def test_an_update_that_is_not_whole_leaves_the_earlier_commit_in_use(hub):
+    wanted = generate(hub, "-m", "org/tiny@4.0bpw").stdout
+    files = hub.repositories["org/tiny"]["4.0bpw"]
+    (weights,) = (name for name in files if name.endswith(".safetensors"))
+    files[weights] += b" "
+    hub.requests.clear()
+    program = "import exlkit; print(exlkit.load_tokenizer('org/tiny@4.0bpw').encode(''))"
+    assert run_python(hub, program) == "[1]\n"
+    assert not any(weights in request for request in hub.requests)
+    hub.failing = weights
+    assert generate(hub, "-m", "org/tiny@4.0bpw").stdout == wanted != ""
+    assert generate(hub, "-m", "org/tiny@4.0bpw", HF_HUB_OFFLINE="1").stdout == wanted
+
+
+def test_every_file_that_is_read_is_downloaded():
+    downloaded = {*READ_FILES, *(file for form in VOCABULARY_FILES for file in form)}
+    named = set()
+    for package in ("chat", "checkpoint", "families", "text", "vision"):
+        for source in (ROOT / "exlkit" / package).rglob("*.py"):
+            code = source.read_text(encoding="utf-8")
+            if source.name != "hub.py":
+                named.update(re.findall(r'"([\w.]+\.(?:json|jinja|model|txt))"', code))
+    assert "generation_config.json" in named and named <= downloaded
+
+
 def test_the_starter_is_converted_once(hub, tmp_path):
+    reference = pytest.importorskip("reference", reason="it needs torch")
     reference.build(tmp_path / "float")
     hub.repositories[STARTER] = {"main": files_of(tmp_path / "float")}
     with ThreadPoolExecutor(2) as pool:  # two processes race for it
