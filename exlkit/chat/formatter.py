@@ -8,8 +8,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from exlkit.chat.messages import as_parts, checked_message, joined, without_images
-from exlkit.chat.template import ChatTemplate, Message
+from exlkit.chat.messages import (
+    Message,
+    as_parts,
+    for_template,
+    join_content,
+    normalize_messages,
+)
+from exlkit.chat.template import ChatTemplate
 from exlkit.text.literal import LiteralEncoder
 from exlkit.text.tokenizer import TokenTable, checked_text
 from exlkit.text.vocabularies import any_of
@@ -74,7 +80,7 @@ class ChatFormatter:
 
         `expand` turns the template's image placeholders into what the model expects.
         """
-        messages = [without_images(checked_message(*pair)) for pair in enumerate(messages)]
+        messages = [for_template(m, i) for i, m in enumerate(normalize_messages(messages))]
         literal = self._literal
         typed: list[str] = []
 
@@ -106,7 +112,7 @@ class ChatFormatter:
             )
             system, user, *rest = messages
             messages = [
-                {**user, "content": joined(system["content"], "\n\n", user["content"])},
+                {**user, "content": join_content(system["content"], "\n\n", user["content"])},
                 *rest,
             ]
         if tools and not self.lists_tools:

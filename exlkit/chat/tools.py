@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from exlkit.chat.formatter import ChatFormatter
-from exlkit.chat.messages import joined
+from exlkit.chat.messages import join_content
 from exlkit.text.json_rules import JSON_RULES
 from exlkit.text.streamer import StopMatcher
 from exlkit.util.errors import ExlkitError, short_repr
@@ -78,18 +78,20 @@ def as_plain_turns(messages: Sequence[Json], functions: Sequence[Json]) -> list[
         role, content = message["role"], message["content"]
         for call in message.get("tool_calls") or ():
             text = f"{OPEN}\n{json.dumps(call['function'], ensure_ascii=False)}\n{CLOSE}"
-            content = joined(content, "\n" * bool(content), text)
+            content = join_content(content, "\n" * bool(content), text)
         if role == "tool":
-            content = joined("<tool_response>\n", content, "\n</tool_response>")
+            content = join_content("<tool_response>\n", content, "\n</tool_response>")
         if follows_result and role in ("tool", "user"):  # many templates insist on alternation
-            content = joined(turns.pop()["content"], "\n", content)
+            content = join_content(turns.pop()["content"], "\n", content)
         follows_result = role == "tool"
         turn = {key: value for key, value in message.items() if key != "tool_calls"}
         turns.append(turn | {"role": "user" if follows_result else role, "content": content})
     if functions:
         own = [turns.pop(0)["content"], "\n\n"] if turns[0]["role"] == "system" else []
         listed = "\n".join(json.dumps(function, ensure_ascii=False) for function in functions)
-        turns.insert(0, {"role": "system", "content": joined(*own, _INSTRUCTIONS.format(listed))})
+        turns.insert(
+            0, {"role": "system", "content": join_content(*own, _INSTRUCTIONS.format(listed))}
+        )
     return turns
 
 

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from exlkit.chat.messages import joined
+from exlkit.chat.messages import join_content
 from exlkit.cli import flags
 from exlkit.generation.options import Options
 from exlkit.generation.requests import Prompt
@@ -63,7 +63,7 @@ def as_prompt(
 
 def user_message(text: str, images: Sequence[Any]) -> dict[str, Any]:
     parts = [{"type": "image", "image": image} for image in images]
-    return {"role": "user", "content": joined(parts, text)}
+    return {"role": "user", "content": join_content(parts, text)}
 
 
 def describe_ending(finish_reason: str) -> str:

@@ -8,8 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from exlkit.chat.formatter import ChatFormatter, Tools
-from exlkit.chat.messages import as_parts, checked_message, images_of
-from exlkit.chat.template import Message
+from exlkit.chat.messages import (
+    Message,
+    as_parts,
+    image_sources,
+    normalize_message,
+)
 from exlkit.generation.drafts import Drafter, DraftProposer
 from exlkit.generation.generation_job import Event, GenerationJob, Healing
 from exlkit.generation.options import CONSTRAINTS, Options
@@ -143,10 +147,10 @@ class RequestBuilder:
         return tokens, None
 
     def _encode_chat(self, prompt: Any, tools: Tools) -> tuple[list[int], PromptImages | None]:
-        messages = [checked_message(index, message) for index, message in enumerate(prompt)]
+        messages = [normalize_message(message, index) for index, message in enumerate(prompt)]
         texts = [part.get("text", "") for one in messages for part in as_parts(one["content"])]
         self._check_size(sum(map(len, texts)))
-        sources = images_of(messages)
+        sources = image_sources(messages)
         if self.images is None:
             if sources:
                 raise ExlkitError("This model reads only text, and a message has an image.")

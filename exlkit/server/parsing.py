@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from exlkit.chat import tools
-from exlkit.chat.messages import checked_message, images_of
+from exlkit.chat.messages import image_sources, normalize_message
 from exlkit.chat.tools import Json, Style
 from exlkit.generation.options import CONSTRAINTS
 from exlkit.server.guards import MAX_CHOICES
@@ -128,8 +128,10 @@ def _chosen(fields: JsonObject, functions: Sequence[Json]) -> Sequence[Json]:
 
 def _message(index: int, given: Any) -> Json:
     """As templates expect it: a call's arguments are an object, where clients send a string."""
-    message = {k: v for k, v in checked_message(index, given).items() if v is not None}
-    if not all(isinstance(one, str) and one.startswith("data:") for one in images_of([message])):
+    message = {k: v for k, v in normalize_message(given, index).items() if v is not None}
+    if not all(
+        isinstance(one, str) and one.startswith("data:") for one in image_sources([message])
+    ):
         raise ExlkitError(
             f"Message {index} has an image that is not a data URL. The server reads no file and "
             "fetches no URL: send data:image/png;base64,..."

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from exlkit.chat.messages import checked_message
+from exlkit.chat.messages import normalize_messages
 from exlkit.util.errors import ExlkitError, error_context
 from exlkit.util.files import MAX_FILE_BYTES, JsonObject
 
@@ -65,7 +65,7 @@ class Conversation:
         if not file.has("messages"):
             raise file.invalid("messages", "a list of messages")
         with error_context(path):
-            messages = [checked_message(*pair) for pair in enumerate(file.get_list("messages"))]
+            messages = normalize_messages(file.get_list("messages"))
         has_system = bool(messages) and messages[0]["role"] == "system"
         self.system = messages[0]["content"] if has_system else None
         self.turns, self._dropped, self._file = messages[has_system:], 0, path.resolve()
