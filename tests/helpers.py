@@ -11,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 ROOT = Path(__file__).parent.parent
 CHECKPOINTS = ROOT / "tests/data/checkpoints"
+TEMPLATES = ROOT / "tests/data/templates"
 MODEL_NAMES = sorted(path.name for path in CHECKPOINTS.iterdir() if path.is_dir())
 GPTQ = CHECKPOINTS / "tiny-llama-gptq4-actorder"
 EXL2 = CHECKPOINTS / "tiny-llama-exl2"

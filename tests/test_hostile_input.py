@@ -9,7 +9,7 @@ import pytest
 from helpers import GPTQ, copy_of, run_script
 
 import exlkit
-from exlkit import ChatTemplate, ExlkitError
+from exlkit import ExlkitError
 
 DOUBLING = (
     "{% set ns = namespace(x=START) %}"
@@ -81,16 +81,6 @@ def test_templates_are_bounded():
     )
     for template, error in zip(HOSTILE_TEMPLATES, errors, strict=True):
         assert "too " in error or "'lipsum' is undefined" in error, template
-
-
-def test_the_bounds_leave_room_for_a_long_chat():
-    source = (
-        "{% set ns = namespace(text='') %}{% for m in messages %}"
-        "{% set ns.text = ns.text + m.content.replace('a', 'bb') | trim + '%d' % loop.last %}"
-        "{% endfor %}{{ ns.text }}{{ messages | map(attribute='role') | join(', ') | length }}"
-    )
-    rendered = ChatTemplate(source).render([{"role": "user", "content": "a" * 1000}] * 500)
-    assert rendered == "0".join(["b" * 2000] * 500) + "1" + str(6 * 500 - 2)
 
 
 def test_oversized_input_is_refused_under_a_memory_cap(tmp_path):

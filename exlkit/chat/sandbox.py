@@ -1,48 +1,70 @@
-"""Jinja's sandbox, with bounds on time and memory.
+"""Jinja's sandbox, with bounds on time and size that stop a runaway template.
 
-Jinja stops a template from reaching out, but not from looping for a year or building a string of a
-terabyte. Here every loop step and call checks the clock, every value that is built is counted, and
-the operations that can multiply a size are checked before they run.
+Jinja keeps a template from reaching into Python, but not from looping for a year or building a
+string of a terabyte. Three checks are added here:
+
+- Each step of a loop, and each call, looks at the clock.
+- The output is measured, and so is each value that is assigned or passed to a call. A value can
+  only grow again and again by way of those.
+- The few operations that can multiply a size in one step are checked before they run.
 """
 
 import functools
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, cast
+from typing import Any
 
 from jinja2 import Template, TemplateError, nodes
-from jinja2.runtime import Context
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
-# Each bound is a floor, and more for each character of the messages.
-_SECONDS, _SECONDS_A_CHARACTER = 0.5, 1e-5
-_SIZE, _SIZE_A_CHARACTER = 1 << 20, 16
-_TOTAL_SIZES = 128  # all the values of one rendering together, over the largest that one may be
-_LARGEST_INTEGER_BITS = 4096
+# Each bound has a floor, and grows with each character that the template is given.
+_BASE_SECONDS = 0.5
+_SECONDS_PER_CHARACTER = 1e-5
+_BASE_SIZE = 1 << 20
+_SIZE_PER_CHARACTER = 16
+_MAX_INTEGER_BITS = 4096
 
-_PADS_EACH_LINE = {"expandtabs", "indent", "tojson", "wordwrap"}
+# Methods and filters whose result can be far larger than their arguments.
+_PADDING = {"batch", "center", "expandtabs", "indent", "ljust", "rjust", "slice", "tojson", "zfill"}
+_GROWING = _PADDING | {"format", "format_map", "join", "replace", "string"}
 _WIDE_FIELD = re.compile(r"%[^a-zA-Z%]*(\*|\d{4})|\{[^{}]*:[^{}]*(\{|\d{4})")
+
+_DICT_ATTRIBUTES = set(dir(dict))
+
+# What templates use for every message, and Jinja's sandbox always allows.
+_LOOP_ATTRIBUTES = {"first", "index", "index0", "last"}
+_STRING_METHODS = {"endswith", "lstrip", "rstrip", "split", "startswith", "strip"}
 
 
 class _Budget:
-    def __init__(self, characters: int) -> None:
-        self.largest = _SIZE + _SIZE_A_CHARACTER * characters
-        self._left = _TOTAL_SIZES * self.largest
-        # This thread's own time, so that a busy machine fails no sound template.
-        self._deadline = time.thread_time() + _SECONDS + _SECONDS_A_CHARACTER * characters
+    """What one rendering may use. Its inputs are measured only if it passes a floor."""
 
-    def spend(self, size: int = 0) -> None:
-        self._left -= size
-        if size > self.largest or self._left < 0:
-            raise TemplateError(
-                f"it builds too much text (the limit is {self.largest:,} characters)"
-            )
-        if time.thread_time() > self._deadline:
+    def __init__(self, inputs: object) -> None:
+        self._inputs = inputs
+        self._cpu_start = time.thread_time()
+        self.next_look = time.monotonic() + _BASE_SECONDS
+
+    @functools.cached_property
+    def _characters(self) -> int:
+        return _text_size(self._inputs, 1 << 28)
+
+    @property
+    def max_size(self) -> int:
+        return _BASE_SIZE + _SIZE_PER_CHARACTER * self._characters
+
+    def check_cpu_time(self) -> None:
+        """Only this thread's own time counts, so that a busy machine fails no sound template."""
+        allowed = _BASE_SECONDS + _SECONDS_PER_CHARACTER * self._characters
+        left = allowed - (time.thread_time() - self._cpu_start)
+        if left < 0:
             raise TemplateError("it runs for too long")
+        self.next_look = time.monotonic() + left
 
 
 _budget: ContextVar[_Budget] = ContextVar("template budget")
@@ -50,154 +72,196 @@ _budget: ContextVar[_Budget] = ContextVar("template budget")
 
 @contextmanager
 def bounded(inputs: object) -> Iterator[None]:
-    """Compile and render inside this."""
-    token = _budget.set(_Budget(_weight(inputs, 1 << 28)))
+    """Set the bounds, by the size of the inputs, for what is compiled or rendered in the block."""
+    token = _budget.set(_Budget(inputs))
     try:
         yield
     finally:
         _budget.reset(token)
 
 
-def _weight(value: object, limit: int) -> int:
-    """About the length of its text, counted no further than the limit."""
-    total, pending = 0, [value]
-    while pending and total <= limit:
-        item = pending.pop()
-        if isinstance(item, str | bytes):
-            total += len(item) + 1
-        elif isinstance(item, Mapping | list | tuple):
-            total += 2 * len(item) + 1
-            pending += [*item.keys(), *item.values()] if isinstance(item, Mapping) else item
-        elif attributes := getattr(item, "_Namespace__attrs", None):
-            pending.append(attributes)
-        else:
-            total += item.bit_length() // 3 + 1 if isinstance(item, int) else 8
-    return total
-
-
-def _counted(value: Any) -> Any:
+def _check_time(_: object = None) -> None:
     budget = _budget.get()
-    budget.spend(_weight(value, budget.largest))
+    if time.monotonic() > budget.next_look:  # far cheaper to read than the thread's CPU time
+        budget.check_cpu_time()
+
+
+def _check_size(size: int) -> None:
+    if size > _BASE_SIZE and size > (limit := _budget.get().max_size):
+        raise TemplateError(f"it builds too much text (the limit is {limit:,} characters)")
+
+
+def _checked_length(value: Any) -> Any:
+    if isinstance(value, (str, list, tuple)):
+        _check_size(len(value))
     return value
 
 
-def _stepping(items: Iterable[Any]) -> Iterator[Any]:
-    for item in items:
-        _budget.get().spend()
-        yield item
+def _checked_text(value: Any) -> Any:
+    """Check a value that is about to become text, where a list may hold one item many times."""
+    if type(value) is not str:
+        _printed_size(value)
+    return value
 
 
-def _concat(pieces: Iterable[str]) -> str:
-    kept, size = [], 0
+def _printed_size(value: object) -> int:
+    size = _text_size(value, _BASE_SIZE)
+    if size > _BASE_SIZE:
+        size = _text_size(value, _budget.get().max_size)
+        _check_size(size)
+    return size
+
+
+def _text_size(value: object, limit: int) -> int:
+    """Return about the length of a value as text, counting no further than the limit."""
+    size = 0
+    pending = [value]
+    while pending and size <= limit:
+        item = pending.pop()
+        if isinstance(item, str):
+            size += len(item)
+        elif isinstance(item, (list, tuple)):
+            size += 2 * len(item)
+            pending += item
+        elif isinstance(item, Mapping):
+            size += 4 * len(item)
+            pending += [*item.keys(), *item.values()]
+        elif isinstance(item, Namespace):
+            pending.append(item._Namespace__attrs)
+    return size
+
+
+def _join_output(pieces: Iterable[str]) -> str:
+    kept = []
+    size = 0
     for piece in pieces:
         kept.append(piece)
-        if (size := size + len(piece)) > _budget.get().largest:
-            _budget.get().spend(size)
-    _budget.get().spend(size)
+        size += len(piece)
+        if size > _BASE_SIZE:
+            _check_size(size)
     return "".join(kept)
 
 
-def _foresee(name: str, subject: Any, arguments: list[Any]) -> None:
-    """Charges, before a method or a filter runs, the most that it could add."""
-    budget = _budget.get()
-    widest = max((abs(one) for one in arguments if isinstance(one, int)), default=0)
-    longest = max((len(one) for one in arguments if isinstance(one, str | bytes)), default=0)
-    size = widest
-    if name in _PADS_EACH_LINE and max(widest, longest) > 8:
-        size = _weight(subject, budget.largest) * max(widest, longest)
-    elif (
-        name == "replace"
-        and isinstance(subject, str)
-        and arguments
-        and isinstance(arguments[0], str)
-    ):
-        size = subject.count(arguments[0]) * longest
-    elif name in ("replace", "translate", "join", "urlize"):
-        sizes = [_weight(one, budget.largest) for one in (subject, *arguments)]
-        counts = [len(one) for one in (subject, *arguments) if isinstance(one, list)]
-        size = (
-            max(counts) * min(sizes)
-            if name == "join" and counts
-            else sizes[0] * max(sizes[1:], default=0)
-        )
-    elif name in ("format", "format_map", "strftime_now") and isinstance(subject, str):
-        if _WIDE_FIELD.search(subject):
+def _check_growth(name: str, subject: Any, arguments: Sequence[Any]) -> None:
+    """Check the most that a method or filter in `_GROWING` could add to its subject."""
+    size = _printed_size(subject)
+    lengths = [len(argument) for argument in arguments if isinstance(argument, str)]
+    if name in _PADDING:
+        widths = [argument for argument in arguments if isinstance(argument, int)]
+        places = subject.count("\n") + subject.count("\t") if isinstance(subject, str) else size
+        _check_size((places + 1) * max(widths + lengths, default=0))
+    elif name == "replace" and arguments:
+        _check_size(str(subject).count(str(arguments[0])) * max(lengths, default=0))
+    elif name == "join":
+        _check_size(len(subject) * max(lengths, default=0))
+    elif name in ("format", "format_map"):
+        pattern = str(subject)
+        if _WIDE_FIELD.search(pattern):
             raise TemplateError("it formats a field too widely")
-        size = (subject.count("%") + subject.count("{")) * _weight(arguments, budget.largest)
-    budget.spend(size)
+        _check_size((pattern.count("%") + pattern.count("{")) * _printed_size(arguments))
 
 
-def _bound_filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    first = int(hasattr(function, "jinja_pass_arg"))
+def _bounded_filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    subject_index = 1 if hasattr(function, "jinja_pass_arg") else 0
 
     @functools.wraps(function)
-    def checked(*given: Any, **named: Any) -> Any:
-        subject, *rest = given[first:]
-        if name == "join" or (isinstance(subject, Iterator) and name in ("list", "sort", "sum")):
-            subject = list(_stepping(subject))
-        _foresee(name, subject, [*rest, *named.values()])
-        result = function(*given[:first], subject, *rest, **named)
-        return _stepping(result) if isinstance(result, Iterator) else _counted(result)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        subject, *arguments = args[subject_index:]
+        if name == "join":
+            subject = list(subject)
+        _check_growth(name, subject, [*arguments, *kwargs.values()])
+        return function(*args[:subject_index], subject, *arguments, **kwargs)
 
     return checked
 
 
-class _Instrumenter(NodeTransformer):
+class _CheckInserter(NodeTransformer):
+    """Puts the checks into a parsed template, as filters."""
+
     def visit_For(self, node: nodes.For) -> nodes.Node:
         self.generic_visit(node)
-        node.iter = _filtered(cast(nodes.Expr, node.iter), "_stepping")
-        node.body.insert(
-            0, nodes.ExprStmt(_filtered(nodes.Const(0), "_counted"), lineno=node.lineno)
-        )
+        check = _filtered(nodes.Const(None, lineno=node.lineno), "_check_time")
+        node.body.insert(0, nodes.ExprStmt(check, lineno=node.lineno))
         return node
 
-    def _built(self, node: nodes.Expr) -> nodes.Node:
+    def visit_Assign(self, node: nodes.Assign) -> nodes.Node:
         self.generic_visit(node)
-        is_target = getattr(node, "ctx", "load") != "load"
-        return node if is_target else _filtered(node, "_counted")
+        node.node = _filtered(node.node, "_checked_length")
+        return node
 
-    visit_Concat = visit_List = visit_Tuple = visit_Dict = _built
+    def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
+        self.generic_visit(node)
+        node.nodes = [
+            operand if isinstance(operand, nodes.Const) else _filtered(operand, "_checked_text")
+            for operand in node.nodes
+        ]
+        return node
 
 
-def _filtered(node: nodes.Expr, name: str) -> nodes.Filter:
+def _filtered(node: nodes.Node, name: str) -> nodes.Filter:
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 
 class BoundedEnvironment(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset(["+", "*", "**", "%"])
-    concat = staticmethod(_concat)
+    """A sandbox for one template, which must be compiled and rendered inside `bounded`."""
 
-    def bounded_template(self, source: str) -> Template:
-        """Call it once, after adding filters."""
+    intercepted_binops = frozenset(["*", "**", "%"])
+    concat = staticmethod(_join_output)
+
+    def compile_bounded(self, source: str) -> Template:
+        """Compile the template with its checks. Add any filters before this."""
         del self.globals["lipsum"]
-        self.filters = {name: _bound_filter(name, one) for name, one in self.filters.items()}
-        self.filters |= {"_stepping": _stepping, "_counted": _counted}
-        self.optimized = False  # or constants are worked out while compiling, again and again
-        tree = _Instrumenter().visit(self.parse(source))
+        for name in _GROWING & self.filters.keys():
+            self.filters[name] = _bounded_filter(name, self.filters[name])
+        for check in (_check_time, _checked_length, _checked_text):
+            self.filters[check.__name__] = check
+        self.finalize = _checked_text
+        self.optimized = False  # or the checks on constants would be folded away
+        tree = _CheckInserter().visit(self.parse(source))
         return self.from_string(tree.set_environment(self))
 
-    def call(self, context: Context, function: Any, /, *given: Any, **named: Any) -> Any:
-        name = getattr(function, "__name__", "")
+    def getattr(self, value: Any, attribute: str) -> Any:
+        """Look up the commonest attributes directly, since Jinja's own checks are slow."""
+        value_type = type(value)
+        if value_type is LoopContext and attribute in _LOOP_ATTRIBUTES:
+            return getattr(value, attribute)
+        if value_type is str and attribute in _STRING_METHODS:
+            return getattr(value, attribute)
+        if value_type is dict and attribute not in _DICT_ATTRIBUTES:
+            if attribute in value:
+                return value[attribute]
+            return self.undefined(obj=value, name=attribute)
+        return super().getattr(value, attribute)
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        _check_time()
+        for argument in (*args, *kwargs.values()):
+            _checked_length(argument)
+        name = getattr(function, "__name__", None)
         subject = getattr(getattr(function, "__wrapped__", function), "__self__", None)
-        given = tuple(list(_stepping(one)) if name == "join" else one for one in given)
-        own = [value for key, value in named.items() if key not in ("_loop_vars", "_block_vars")]
-        _foresee(name, given[0] if name == "strftime_now" and given else subject, [*given, *own])
-        return _counted(super().call(context, function, *given, **named))
+        if name == "join" and args:
+            args = (list(args[0]), *args[1:])
+            _check_growth(name, args[0], [subject])
+        elif name in _GROWING:
+            # Jinja passes a loop's variables as a keyword that starts with an underscore.
+            keywords = [value for key, value in kwargs.items() if not key.startswith("_")]
+            _check_growth(name, subject, [*args, *keywords])
+        return super().call(context, function, *args, **kwargs)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        budget = _budget.get()
+        if operator == "%":
+            if isinstance(left, str):
+                _check_growth("format", left, [right])
+            return left % right
         if isinstance(left, int) and isinstance(right, int):
-            bits = (
-                left.bit_length() * right
-                if operator == "**"
-                else left.bit_length() + right.bit_length()
-            )
-            if bits > _LARGEST_INTEGER_BITS:
+            if operator == "**":
+                bits = left.bit_length() * right
+            else:
+                bits = left.bit_length() + right.bit_length()
+            if bits > _MAX_INTEGER_BITS:
                 raise TemplateError("it builds too large a number")
-        elif operator == "*" and (isinstance(left, int) or isinstance(right, int)):
+        elif operator == "*":
             count, repeated = (left, right) if isinstance(left, int) else (right, left)
-            if isinstance(repeated, str | bytes | list | tuple):
-                budget.spend(max(count, 0) * _weight(repeated, budget.largest))
-        elif operator == "%":
-            _foresee("format", left, [right])
-        return _counted(super().call_binop(context, operator, left, right))
+            if isinstance(repeated, (str, bytes, list, tuple)):
+                _check_size(count * len(repeated))
+        return super().call_binop(context, operator, left, right)

@@ -10,10 +10,9 @@ import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
+from exlkit.chat.messages import Message
 from exlkit.chat.sandbox import BoundedEnvironment, bounded
-from exlkit.util.errors import ExlkitError, short_repr
-
-Message = Mapping[str, Any]
+from exlkit.util.errors import ExlkitError, RequestError, short_repr
 
 MAX_TEMPLATE_CHARACTERS = 200_000
 
@@ -25,7 +24,11 @@ _DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Su
 
 
 class ChatTemplate:
-    """A compiled template. `special_tokens` gives variables such as `bos_token` their text."""
+    """A compiled chat template, which renders messages as the text of a prompt.
+
+    `source` is Jinja text, and `special_tokens` gives variables such as `bos_token` their text.
+    Raises ExlkitError if the source does not compile.
+    """
 
     def __init__(self, source: str, special_tokens: Mapping[str, str] | None = None) -> None:
         if not isinstance(source, str):
@@ -42,7 +45,7 @@ class ChatTemplate:
         environment.filters["tojson"] = _to_json
         try:
             with bounded(source):
-                self._template = environment.bounded_template(source)
+                self._template = environment.compile_bounded(source)
         except jinja2.TemplateSyntaxError as error:
             raise ExlkitError(
                 f"The chat template does not compile: line {error.lineno}: {error.message}"
@@ -56,25 +59,35 @@ class ChatTemplate:
         tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool = True,
         now: datetime | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> str:
-        """`now` is the time that the template sees, by default the local time."""
+        """Return the text of a chat, with the messages and tools passed to the template unchanged.
+
+        `add_generation_prompt` asks the template to open the assistant's next turn. `now` is the
+        time that it sees, by default the local time. `chat_template_kwargs` holds any other
+        variables, such as `enable_thinking`. Raises RequestError if the template refuses the
+        messages, fails, or passes its bounds on time or size.
+        """
 
         def strftime_now(pattern: str) -> str:
             return _format_in_english(now or datetime.now(), pattern)
 
+        variables = {
+            **self._special_tokens,
+            "documents": None,
+            **(chat_template_kwargs or {}),
+            "messages": messages,
+            "tools": tools,
+            "add_generation_prompt": add_generation_prompt,
+            "raise_exception": _raise_exception,
+            "strftime_now": strftime_now,
+        }
         try:
-            with bounded([messages, tools]):
-                return self._template.render(
-                    self._special_tokens,
-                    messages=messages,
-                    tools=tools,
-                    documents=None,
-                    add_generation_prompt=add_generation_prompt,
-                    raise_exception=_raise_exception,
-                    strftime_now=strftime_now,
-                )
+            with bounded(variables):
+                return self._template.render(variables)
         except Exception as error:  # a template is a program, and may raise anything
-            raise ExlkitError(f"The chat template rejected these messages: {error}") from error
+            raise RequestError(f"The chat template rejected these messages: {error}") from error
 
 
 class _GenerationTag(Extension):
@@ -95,7 +108,7 @@ def _to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which models were not trained on."""
+    """Write plain JSON. Jinja's own filter sorts keys and escapes HTML, unlike training data."""
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
@@ -106,7 +119,8 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _format_in_english(moment: datetime, pattern: str) -> str:
-    """A prompt must not change with the host program's locale."""
-    month, day = _MONTHS[moment.month - 1], _DAYS[moment.weekday()]
+    """Format a time with English names, so that a prompt does not change with the locale."""
+    month = _MONTHS[moment.month - 1]
+    day = _DAYS[moment.weekday()]
     names = {"%B": month, "%b": month[:3], "%A": day, "%a": day[:3]}
     return moment.strftime(re.sub("%.", lambda code: names.get(code[0], code[0]), pattern))

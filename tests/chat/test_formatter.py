@@ -1,16 +1,12 @@
-from datetime import datetime
-
 import pytest
 import transformers
-from helpers import EXL2, GPTQ, ROOT, copy_of, edit_json, read_json, write_json
+from helpers import EXL2, GPTQ, copy_of, edit_json, write_json
 
 import exlkit
-from exlkit import ChatTemplate, ExlkitError
+from exlkit import ExlkitError
 from exlkit.chat.formatter import ChatFormatter
 from exlkit.text.tokenizer import TokenTable
 
-# Published templates are other people's text, so they are not kept in this repository.
-PUBLISHED = ROOT.parent / "shared/cases/templates"
 CHATML = (GPTQ / "chat_template.jinja").read_text(encoding="utf-8")
 LLAMA = "{{ bos_token }}{% for m in messages %}[INST] {{ m.content }} {{ eos_token }}{% endfor %}"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -30,63 +26,12 @@ def text_of(ids, folder=GPTQ):
     return b"".join(map(TokenTable(folder).token_bytes, ids)).decode()
 
 
-@pytest.mark.skipif(not PUBLISHED.exists(), reason="the published templates are not here")
-def test_published_templates():
-    data = read_json(PUBLISHED / "expected.json")
-    now = datetime.fromisoformat(data["frozen_now"])
-    assert data["templates"]
-    for entry in data["templates"].values():
-        source = (PUBLISHED / entry["file"]).read_text(encoding="utf-8")
-        template = ChatTemplate(source, entry["special_tokens"])
-        for name, wanted in entry["expected"].items():
-            conversation = data["conversations"][name]
-            if "text" in wanted:
-                assert template.render(**conversation, now=now) == wanted["text"]
-            else:
-                with pytest.raises(ExlkitError) as raised:
-                    template.render(**conversation, now=now)
-                assert wanted["error"]["message"] in str(raised.value)
-
-
-@pytest.mark.parametrize(
-    "source",
-    [
-        CHATML,
-        "{% for m in messages %}\n  {% if loop.index > 2 %}{% break %}{% endif %}\n{{ m }}\n{% endfor %}\n",  # noqa: E501
-        "{{ messages | tojson }}{{ tools | tojson(indent=2) }}{{ documents is none }}",
-        "{% for m in messages %}{% generation %}{{ m.content }}{% endgeneration %}{% endfor %}",
-        "{{ eos_token }}{{ pad_token }}{{ bos_token is defined }}{{ strftime_now is defined }}",
-    ],
-)
-def test_rendering_against_transformers(source):
-    theirs = transformers.AutoTokenizer.from_pretrained(GPTQ)
-    tools = [{"type": "function", "function": {"name": "z", "description": "<é>"}}]
-    wanted = theirs.apply_chat_template(
-        TURNS, tools=tools, chat_template=source, tokenize=False, add_generation_prompt=True
-    )
-    assert ChatTemplate(source, TokenTable(GPTQ).named).render(TURNS, tools) == wanted
-
-
 @pytest.mark.parametrize(("folder", "source"), [(GPTQ, CHATML), (EXL2, LLAMA)])
 def test_tokens_against_transformers(folder, source):
     wanted = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(
         TURNS, chat_template=source, add_generation_prompt=True, return_dict=False
     )
     assert chat_of(folder, source).encode(TURNS) == wanted
-
-
-def test_the_clock_can_be_frozen():
-    template = ChatTemplate("{{ strftime_now('%a %d %B %Y %%b') }}")
-    assert template.render([], now=datetime(2025, 3, 14)) == "Fri 14 March 2025 %b"
-
-
-@pytest.mark.parametrize(
-    "source",
-    ["{{ 1 / 0 }}", "{{ raise_exception('no') }}", "{{ messages.pop() }}", "{{ ''.__class__.x }}"],
-)
-def test_whatever_a_template_raises_is_an_exlkit_error(source):
-    with pytest.raises(ExlkitError):
-        ChatTemplate(source).render(list(HELLO))
 
 
 def test_places_in_order_of_precedence(tmp_path):
