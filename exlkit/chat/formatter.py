@@ -17,7 +17,8 @@ from exlkit.chat.messages import (
 )
 from exlkit.chat.template import ChatTemplate
 from exlkit.text.literal import LiteralEncoder
-from exlkit.text.tokenizer import TokenTable, checked_text
+from exlkit.text.table import TokenTable
+from exlkit.text.tokenizer import checked_text
 from exlkit.text.vocabularies import any_of
 from exlkit.util.errors import ExlkitError
 from exlkit.util.files import JsonObject, read_text

@@ -1,6 +1,6 @@
 """The tokens that end a reply, from every file that names one."""
 
-from exlkit.text.tokenizer import TokenTable
+from exlkit.text.table import TokenTable
 from exlkit.util.files import JsonObject
 
 

@@ -10,7 +10,7 @@ from exlkit.checkpoint.vision import split_config
 from exlkit.checkpoint.weights import Weights
 from exlkit.families.architecture import read_architecture
 from exlkit.families.rope import read_rope
-from exlkit.text.tokenizer import TokenTable
+from exlkit.text.table import TokenTable
 from exlkit.util.errors import ExlkitError, Problems
 from exlkit.util.files import JsonObject, unreadable
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from exlkit.generation.options import Options
 from exlkit.generation.results import FinishReason
 from exlkit.text.streamer import TokenStreamer
-from exlkit.text.tokenizer import TokenTable
+from exlkit.text.table import TokenTable
 
 _LAST_PRIVATE_CHARACTER = 0x10FFFD
 

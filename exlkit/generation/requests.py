@@ -20,7 +20,8 @@ from exlkit.generation.options import CONSTRAINTS, Options
 from exlkit.generation.prompt_images import ImageSource, PromptImages
 from exlkit.generation.reply import Reply
 from exlkit.generation.sampler import Sampler
-from exlkit.text.tokenizer import Tokenizer, TokenTable
+from exlkit.text.table import TokenTable
+from exlkit.text.tokenizer import Tokenizer
 from exlkit.util.errors import ExlkitError, PromptTooLongError, short_repr
 from exlkit.util.keywords import from_keywords, is_integer
 

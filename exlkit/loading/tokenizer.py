@@ -3,7 +3,8 @@
 import os
 
 from exlkit.checkpoint.hub import find_folder
-from exlkit.text.tokenizer import Tokenizer, TokenTable
+from exlkit.text.table import TokenTable
+from exlkit.text.tokenizer import Tokenizer
 from exlkit.util.errors import CheckpointError, errors_as
 from exlkit.util.files import unreadable
 from exlkit.util.progress import stderr_is_terminal

@@ -9,7 +9,7 @@ from exlkit.generation.results import Result, TokenLogprob
 from exlkit.generation.stream import Stream
 from exlkit.server.errors import HttpError
 from exlkit.server.parsing import Order
-from exlkit.text.tokenizer import TokenTable
+from exlkit.text.table import TokenTable
 from exlkit.util.errors import ExlkitError
 
 _REASONS = {"eos": "stop", "stop": "stop", "length": "length", "context": "length"}

@@ -4,12 +4,9 @@ import dataclasses
 import secrets
 from collections.abc import Iterable
 from functools import cached_property
-from typing import TYPE_CHECKING
 
+from exlkit.text.table import TokenTable
 from exlkit.text.vocabularies import Encoder, any_of
-
-if TYPE_CHECKING:
-    from exlkit.text.tokenizer import TokenTable
 
 # Above every real id: marks a control token that was asked for by its alias.
 _ALIASED = 1 << 32
@@ -22,7 +19,7 @@ class LiteralEncoder:
     the start of a text, and the spaces around an added token, specially.
     """
 
-    def __init__(self, table: "TokenTable", controls: Iterable[str]) -> None:
+    def __init__(self, table: TokenTable, controls: Iterable[str]) -> None:
         self._table = table
         self._controls = frozenset(controls)
         self.pattern = any_of(sorted(self._controls))

@@ -5,7 +5,7 @@ from helpers import EXL2, GPTQ, copy_of, edit_json, write_json
 import exlkit
 from exlkit import ExlkitError
 from exlkit.chat.formatter import ChatFormatter
-from exlkit.text.tokenizer import TokenTable
+from exlkit.text.table import TokenTable
 
 CHATML = (GPTQ / "chat_template.jinja").read_text(encoding="utf-8")
 LLAMA = "{{ bos_token }}{% for m in messages %}[INST] {{ m.content }} {{ eos_token }}{% endfor %}"

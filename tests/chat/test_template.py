@@ -6,7 +6,7 @@ from helpers import GPTQ, ROOT, TEMPLATES, read_json
 from jinja2 import TemplateError
 
 from exlkit import ChatTemplate, ExlkitError
-from exlkit.text.tokenizer import TokenTable
+from exlkit.text.table import TokenTable
 
 # Published templates are other people's text, so they are not kept in this repository.
 PUBLISHED = ROOT.parent / "shared/cases/templates"

@@ -5,7 +5,7 @@ from helpers import GPTQ, case_name, cases
 
 from exlkit import Options, TokenStreamer
 from exlkit.generation.reply import Reply
-from exlkit.text.tokenizer import TokenTable
+from exlkit.text.table import TokenTable
 
 
 @pytest.mark.parametrize("case", cases("stops"), ids=case_name)

@@ -8,7 +8,8 @@ import transformers
 from helpers import CHECKPOINTS, EXL2, GPTQ, copy_of, edit_json, read_json, write_json
 
 from exlkit import CheckpointError, ExlkitError, RequestError, load_tokenizer
-from exlkit.text.tokenizer import Tokenizer, TokenTable
+from exlkit.text.table import TokenTable
+from exlkit.text.tokenizer import Tokenizer
 
 PARTS = ["the", " value", "é", "你好", "🦙", " ", "  ", "\n", "\t", "1", "_x", ".", "\x00", "\xad"]
 

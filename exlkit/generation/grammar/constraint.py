@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from exlkit.generation.options import CONSTRAINTS, Options
 from exlkit.text.json_rules import JSON_RULES
-from exlkit.text.tokenizer import TokenTable
+from exlkit.text.table import TokenTable
 from exlkit.util.errors import ExlkitError
 
 
