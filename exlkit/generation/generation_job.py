@@ -96,6 +96,8 @@ class GenerationJob(Job):
         draft = span.tokens[len(self.tokens) - span.start :]
         accepted = 0
         for row in logits:
+            if self._constraint and not self._constraint.wait(ended):
+                break  # others must not wait for its mask, so the next pass computes this row again
             token = self._sample(row)
             is_kept = self._review(token)
             if not is_kept or accepted == len(draft) or token != draft[accepted]:

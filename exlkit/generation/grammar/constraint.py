@@ -1,123 +1,171 @@
-"""Keeps a reply within a JSON Schema, a regular expression, a list or a grammar, by llguidance."""
+"""Compiles grammars, and follows each reply's place in its grammar.
+
+Masks are computed on a thread that belongs to the grammar, while the model computes the logits.
+The engine never waits long for one, so a costly grammar slows only the replies that use it.
+"""
 
 import json
-from collections.abc import Collection, Sequence
+import time
+import weakref
+from collections.abc import Collection
+from concurrent.futures import Future
+from functools import partial
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
-from llguidance.gbnf_to_lark import gbnf_to_lark
 from numpy.typing import NDArray
 
+from exlkit.generation.grammar.thread import GrammarThread
+from exlkit.generation.grammar.trial import TrialRunner
+from exlkit.generation.grammar.vocabulary import Vocabulary
 from exlkit.generation.options import CONSTRAINTS, Options
 from exlkit.text.json_rules import JSON_RULES
 from exlkit.text.table import TokenTable
-from exlkit.util.errors import ExlkitError
+from exlkit.util.errors import RequestError
 
+MAX_GRAMMAR_CHARACTERS = 2_000_000
+# A sound grammar's mask takes milliseconds of processor time. Taking the sampled token repeats a
+# part of that work while it holds the GIL, so this also bounds how long other threads can wait.
+MAX_MASK_SECONDS = 0.5
+# How long after a forward pass the engine waits for masks, before it goes on without those replies.
+MASK_PATIENCE_SECONDS = 0.02
 
-class Constraint:
-    """One request's place in its grammar."""
-
-    def __init__(
-        self, matcher: LLMatcher, size: int, ends: Sequence[int], eos: Sequence[int]
-    ) -> None:
-        self._matcher, self._size = matcher, size
-        self._ends = [token for token in ends if token < size]
-        self._eos = [token for token in eos if token < size]
-
-    @property
-    def is_finished(self) -> bool:
-        """The document is complete, and nothing can follow it."""
-        return self._matcher.is_stopped()
-
-    @property
-    def can_end_itself(self) -> bool:
-        return bool(self._eos)
-
-    def allowed(self) -> NDArray[np.bool_]:
-        packed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
-        allowed = np.unpackbits(packed, count=self._size, bitorder="little").view(np.bool_)
-        allowed[self._ends] = False
-        allowed[self._eos] = self._matcher.is_accepting()
-        return allowed
-
-    def push(self, token: int) -> None:
-        if token not in self._eos:
-            self._matcher.consume_token(token)
-            self._check()
-
-    def pop(self, count: int) -> None:
-        self._matcher.rollback(count)
-
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            raise ExlkitError(f"The grammar cannot go on: {_brief(self._matcher.get_error())}")
+# A bit for each token that the grammar allows next, and whether the document may end here.
+_Mask = tuple[bytes, bool]
 
 
 class Grammars:
-    """Makes constraints for one model. `ends` is every token that can end any of its replies."""
+    """Makes constraints for one model. `end_ids` has every token that can end any reply."""
 
-    def __init__(self, table: TokenTable, vocab_size: int, ends: Collection[int]) -> None:
-        self._vocab_size, self._ends = vocab_size, sorted(ends)
-        self._tokenizer = LLTokenizer(TokenizerWrapper(_Tokens(table, vocab_size)))
+    def __init__(self, table: TokenTable, vocab_size: int, end_ids: Collection[int]) -> None:
+        self._vocab_size = vocab_size
+        self._end_ids = end_ids
+        self._tokenizer = LLTokenizer(TokenizerWrapper(Vocabulary(table, vocab_size)))
+        self._trials = TrialRunner()
+        # Replies that run at the same time share one compilation and one thread.
+        self._in_use: weakref.WeakValueDictionary[str, _Grammar] = weakref.WeakValueDictionary()
 
-    def constraint(self, options: Options, eos_ids: Collection[int]) -> Constraint:
-        (name,) = (name for name in CONSTRAINTS if getattr(options, name) is not None)
+    def constraint(self, options: Options, eos_ids: Collection[int]) -> "Constraint":
+        """Start a reply in the options' grammar. Raises RequestError if it cannot be enforced."""
+        (option,) = (name for name in CONSTRAINTS if getattr(options, name) is not None)
+        value = getattr(options, option)
+        if option == "schema":
+            value = value | {"x-guidance": JSON_RULES}
         try:
-            matcher = LLMatcher(self._tokenizer, _source(options), log_level=0)
-            problem = matcher.get_error() or "; ".join(matcher.get_grammar_warnings())
-        except Exception as error:  # its GBNF reader raises plain Exception
-            problem = str(error)
-        if problem:
-            raise ExlkitError(f"This {name} cannot be enforced: {_brief(problem)}")
-        return Constraint(matcher, self._vocab_size, self._ends, sorted(eos_ids))
+            grammar = self._compile(json.dumps([option, value]))
+        except RequestError as error:
+            raise RequestError(f"This {option} cannot be enforced: {_brief(str(error))}") from None
+        return Constraint(grammar, self._vocab_size, self._end_ids, eos_ids)
+
+    def _compile(self, request: str) -> "_Grammar":
+        if len(request) > MAX_GRAMMAR_CHARACTERS:
+            raise RequestError(f"as JSON it is over {MAX_GRAMMAR_CHARACTERS:,} characters long.")
+        grammar = self._in_use.get(request)
+        if grammar is None:
+            grammar = _Grammar(self._tokenizer, self._trials.checked_source(request))
+            self._in_use[request] = grammar
+        return grammar
 
 
-def _source(options: Options) -> str:
-    if options.schema is not None:
-        return LLMatcher.grammar_from_json_schema(options.schema | {"x-guidance": JSON_RULES})
-    if options.regex is not None:
-        return LLMatcher.grammar_from_regex(options.regex)
-    if options.choices is not None:
-        listed = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in options.choices)
-        return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {listed}")
-    text = options.grammar or ""
-    is_gbnf = any(line.replace(" ", "").startswith("root::=") for line in text.splitlines())
-    return LLMatcher.grammar_from_lark(gbnf_to_lark(text) if is_gbnf else text)
+class _Grammar:
+    """A compiled grammar, at the start of its document."""
+
+    def __init__(self, tokenizer: LLTokenizer, source: str) -> None:
+        self.thread = GrammarThread()
+        self.matcher = self.thread.submit(partial(_new_matcher, tokenizer, source)).result()
+        self.first_mask = self.thread.submit(partial(_compute_mask, self.matcher))
+        self.first_mask.result()  # a grammar that cannot even begin is refused now
+
+
+class Constraint:
+    """One reply's place in its grammar. For each token: `wait`, then `allowed`, then `push`."""
+
+    def __init__(
+        self, grammar: _Grammar, vocab_size: int, end_ids: Collection[int], eos_ids: Collection[int]
+    ) -> None:
+        self._grammar = grammar
+        self._vocab_size = vocab_size
+        self._end_ids = [token for token in end_ids if token < vocab_size]
+        self._eos_ids = [token for token in eos_ids if token < vocab_size]
+        # Until this is done, the matcher belongs to the grammar's thread.
+        self._next_mask: Future[_Mask] = grammar.first_mask
+        self._matcher = grammar.matcher.deep_copy()
+        # Whether the document is complete, and nothing can follow it.
+        self.is_finished = False
+
+    @property
+    def can_end_itself(self) -> bool:
+        """Whether the reply has an EOS token with which to end the document."""
+        return bool(self._eos_ids)
+
+    def wait(self, pass_ended: float) -> bool:
+        """Return whether the next mask is ready, waiting until shortly after the forward pass."""
+        patience = pass_ended + MASK_PATIENCE_SECONDS - time.perf_counter()
+        try:
+            self._next_mask.exception(max(0.0, patience))
+        except TimeoutError:
+            return False
+        return True
+
+    def allowed(self) -> NDArray[np.bool_]:
+        """Return which tokens may come next. Raises RequestError if the grammar cannot go on."""
+        try:
+            bits, may_end = self._next_mask.result()
+        except RequestError as error:
+            raise RequestError(f"The grammar cannot go on: {_brief(str(error))}") from None
+        packed = np.frombuffer(bits, np.uint8)
+        allowed = np.unpackbits(packed, count=self._vocab_size, bitorder="little").view(np.bool_)
+        allowed[self._end_ids] = False
+        allowed[self._eos_ids] = may_end
+        return allowed
+
+    def push(self, token: int) -> None:
+        """Take a sampled token, and start on the mask for the one after it."""
+        if token in self._eos_ids:
+            return
+        if not self._matcher.consume_token(token):
+            raise RequestError(f"The grammar cannot go on: {_brief(self._matcher.get_error())}")
+        self.is_finished = self._matcher.is_stopped()
+        self._next_mask = self._grammar.thread.submit(partial(_compute_mask, self._matcher))
+
+    def pop(self, count: int) -> None:
+        """Take back the last `count` tokens."""
+        self.is_finished = False
+        self._next_mask = self._grammar.thread.submit(partial(_roll_back, self._matcher, count))
+
+    def __del__(self) -> None:
+        self._next_mask.cancel()
+
+
+def _new_matcher(tokenizer: LLTokenizer, source: str) -> LLMatcher:
+    matcher = LLMatcher(tokenizer, source, log_level=0)
+    if matcher.is_error():
+        raise RequestError(matcher.get_error())
+    if warnings := matcher.get_grammar_warnings():
+        raise RequestError("; ".join(warnings))
+    return matcher
+
+
+def _compute_mask(matcher: LLMatcher) -> _Mask:
+    began = time.thread_time()
+    bits = matcher.compute_bitmask()
+    if matcher.is_error():
+        if matcher.get_error().startswith("NoExtension"):
+            raise RequestError("no text can satisfy it. Look for a reference that never ends.")
+        raise RequestError(matcher.get_error())
+    if time.thread_time() - began > MAX_MASK_SECONDS:
+        raise RequestError(
+            f"one token takes it over {MAX_MASK_SECONDS} seconds. Make it less ambiguous, or lower "
+            "its repeat counts."
+        )
+    return bits, matcher.is_accepting()
+
+
+def _roll_back(matcher: LLMatcher, count: int) -> _Mask:
+    matcher.rollback(count)
+    return _compute_mask(matcher)
 
 
 def _brief(message: str) -> str:
+    """Cut off the dump of its state with which llguidance ends an error."""
     return message.partition("<state>")[0].strip()[:600]
-
-
-class _Tokens:
-    """exlkit's own table in the form that llguidance reads, so that both see the same bytes."""
-
-    bos_token_id = None
-
-    def __init__(self, table: TokenTable, vocab_size: int) -> None:
-        self._table = table
-        self._plain = {n: data for n, data in table.all_bytes.items() if n < vocab_size and data}
-        self._id_of = {data: token for token, data in self._plain.items()}
-        self._longest = max(map(len, self._id_of))
-        # Its EOS is one past the vocabulary. The real ones differ by request, and are masked above.
-        self.eos_token_id = vocab_size
-        self.special_token_ids = [n for n in range(vocab_size + 1) if n not in self._plain]
-        self.tokens = [
-            self._plain.get(token) or table.token_bytes(token) or f"<[{token}]>".encode()
-            for token in range(vocab_size + 1)
-        ]
-
-    def __call__(self, data: bytes | str) -> list[int]:
-        """Tokens for text that the grammar forces. They must spell it exactly."""
-        data = data.encode() if isinstance(data, str) else data
-        usual = self._table.encode(data.decode(errors="replace"))
-        if b"".join(self._plain.get(token, b"\xff") for token in usual) == data:
-            return usual
-        tokens, start = [], 0  # encoding put a space in front, or found a special token
-        while start < len(data):
-            ends = range(min(len(data), start + self._longest), start, -1)
-            end = next((end for end in ends if data[start:end] in self._id_of), start + 1)
-            tokens += [self._id_of[data[start:end]]] if data[start:end] in self._id_of else []
-            start = end
-        return tokens
