@@ -12,6 +12,7 @@ from exlkit.generation.results import Chunk, Metrics, Result, TokenLogprob
 from exlkit.generation.status import Status
 from exlkit.generation.stream import Stream
 from exlkit.loading.info import ModelInfo, inspect
+from exlkit.loading.settings import LoadKeywords
 from exlkit.loading.tokenizer import load_tokenizer
 from exlkit.model import Model, load
 from exlkit.text.streamer import TokenStreamer
@@ -23,6 +24,7 @@ from exlkit.util.errors import (
     PromptTooLongError,
     RequestError,
 )
+from exlkit.util.progress import Progress
 
 __all__ = [
     "BackendError",
@@ -30,10 +32,12 @@ __all__ = [
     "CheckpointError",
     "Chunk",
     "ExlkitError",
+    "LoadKeywords",
     "Metrics",
     "Model",
     "ModelInfo",
     "Options",
+    "Progress",
     "PromptTooLongError",
     "RequestError",
     "Result",

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import CancelledError
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +24,7 @@ from exlkit.generation.stream import Channel, Stream
 from exlkit.generation.worker import Worker
 from exlkit.loading.backend_choice import start_backend
 from exlkit.loading.info import ModelInfo, ModelName, open_model
-from exlkit.loading.settings import Settings
+from exlkit.loading.settings import LoadKeywords, Settings
 from exlkit.text.tokenizer import Tokenizer
 from exlkit.util.errors import ExlkitError, error_context, short_repr
 from exlkit.util.keywords import from_keywords
@@ -33,7 +33,7 @@ from exlkit.vision.encoder import ImageEncoder
 _log = logging.getLogger(__name__)
 
 
-def load(model: ModelName = None, **settings: Any) -> "Model":
+def load(model: ModelName = None, **settings: Unpack[LoadKeywords]) -> "Model":
     """Loads a folder, a hub name with an optional @revision, or with no name the starter model.
 
     The keywords are listed in docs/python.md. An unknown one raises.

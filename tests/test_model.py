@@ -227,3 +227,11 @@ def test_encode_gives_the_ids_that_a_request_computes(model, prompt, options):
 
 def test_encode_counts_a_prompt_that_does_not_fit(model):
     assert len(model.encode("word " * 5000)) > model.info.context
+
+
+def test_loading_reports_its_progress_to_a_callback(capsys):
+    reports = []
+    with exlkit.load(GPTQ, progress=reports.append) as model:
+        layers = model.info.layers
+    assert reports == [exlkit.Progress("loading", done, layers) for done in range(layers + 1)]
+    assert capsys.readouterr() == ("", "")

@@ -12,8 +12,9 @@ from exlkit.loading.settings import Settings
 
 # Names may be added here, and never removed.
 PUBLIC = {
-    exlkit: "BackendError ChatTemplate CheckpointError Chunk ExlkitError Metrics Model ModelInfo "
-    "Options PromptTooLongError RequestError Result Rope Status Stream "
+    exlkit: "BackendError ChatTemplate CheckpointError Chunk ExlkitError LoadKeywords "
+    "Metrics Model ModelInfo "
+    "Options Progress PromptTooLongError RequestError Result Rope Status Stream "
     "TokenLogprob TokenStreamer Tokenizer inspect load load_tokenizer",
     exlkit.compat: "Settings StreamingGenerator",
 }

@@ -1,7 +1,6 @@
 """Makes flags from the keywords of `load` and of a request, and reads them from TOML files."""
 
 import argparse
-import dataclasses
 import os
 import tomllib
 from collections.abc import Callable, Collection
@@ -12,7 +11,7 @@ from exlkit.generation.options import CONSTRAINTS, Options
 from exlkit.loading.settings import Settings
 from exlkit.util.errors import ExlkitError, did_you_mean, error_context, short_repr
 from exlkit.util.files import read_text
-from exlkit.util.keywords import SWITCH, TEXT, ValueType, keyword_names
+from exlkit.util.keywords import SWITCH, TEXT, ValueType, keyword_fields, keyword_names
 
 MODEL_HELP = "a folder, or a hub name with an optional @revision"
 
@@ -39,7 +38,7 @@ def add_keywords(
     Every flag defaults to None, so that one that is absent does not override a config.
     """
     group = parser.add_argument_group(title)
-    for field in dataclasses.fields(cls):
+    for field in keyword_fields(cls):
         if field.name in skip:
             continue
         behaviour = _flag_behaviour(field.metadata["value_type"])

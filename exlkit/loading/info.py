@@ -4,7 +4,7 @@ import dataclasses
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from exlkit.backends.exllama.plan import GIB, NOT_PARALLEL, GpuShare, Planner
 from exlkit.chat.formatter import ChatFormatter
@@ -13,10 +13,10 @@ from exlkit.checkpoint.folder import Checkpoint
 from exlkit.checkpoint.hub import find_folder
 from exlkit.families.rope import Rope, with_overrides
 from exlkit.generation.options import READ_FROM_MODEL, sampling_defaults
-from exlkit.loading.settings import Settings
+from exlkit.loading.settings import LoadKeywords, Settings
 from exlkit.quantize.starter import starter_folder
 from exlkit.util.keywords import from_keywords
-from exlkit.util.progress import stderr_is_terminal
+from exlkit.util.progress import ShowProgress, stderr_is_terminal
 
 ModelName = str | os.PathLike[str] | None
 
@@ -51,7 +51,7 @@ class ModelInfo:
     gpu_plan: list[GpuShare] | None = None  # where a split was given, or made by `load`
 
 
-def inspect(model: ModelName = None, **settings: Any) -> ModelInfo:
+def inspect(model: ModelName = None, **settings: Unpack[LoadKeywords]) -> ModelInfo:
     """Describes a model as `load` would run it, and raises only if it cannot load."""
     chosen = from_keywords(Settings, settings)
     checkpoint, _, info = open_model(model, chosen)
@@ -69,12 +69,12 @@ def inspect(model: ModelName = None, **settings: Any) -> ModelInfo:
     )
 
 
-def shows_progress(settings: Settings) -> bool:
+def shows_progress(settings: Settings) -> ShowProgress:
     return stderr_is_terminal() if settings.progress is None else settings.progress
 
 
-def find_model(model: ModelName, progress: bool) -> Path:
-    return starter_folder(progress) if model is None else find_folder(model, progress)
+def find_model(model: ModelName, progress: ShowProgress) -> Path:
+    return starter_folder(progress) if model is None else find_folder(model, progress is True)
 
 
 def open_model(model: ModelName, settings: Settings) -> tuple[Checkpoint, ChatFormatter, ModelInfo]:

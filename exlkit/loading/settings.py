@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from exlkit.util.errors import ExlkitError
 from exlkit.util.keywords import (
@@ -18,6 +18,7 @@ from exlkit.util.keywords import (
     one_of,
     require,
 )
+from exlkit.util.progress import ShowProgress
 
 
 def _accept_text_or_path(value: Any) -> str | Path:
@@ -38,6 +39,12 @@ def _accept_split(value: Any) -> str | tuple[float, ...]:
     return gibs
 
 
+def _accept_progress(value: Any) -> Any:
+    require(isinstance(value, bool) or callable(value))
+    return value
+
+
+_PROGRESS = ValueType("true, false or a function", _accept_progress, None)
 _GIB = number("GiB", lambda value: 0 <= value < 1e6)
 _SPLIT = ValueType(
     "auto, or the GiB to use on each GPU, such as 20,24", _accept_split, str, "GIB,..."
@@ -81,7 +88,7 @@ class Settings:
         SWITCH, "on the CPU, round a quantised model's float head to 8 bits (on)", default=True
     )
     reuse_prefix: bool = keyword(SWITCH, "reuse the cache between requests (on)", default=True)
-    progress: bool | None = keyword(SWITCH, "show progress bars (on a terminal)")
+    progress: ShowProgress | None = keyword(_PROGRESS, "show progress bars (on a terminal)")
 
     @property
     def gpu_budgets(self) -> Sequence[float] | None:
@@ -112,3 +119,25 @@ class Settings:
                 f"cache_tokens is {self.cache_tokens}, too few for one sequence with a context of "
                 f"{self.context}. Raise cache_tokens or lower context."
             )
+
+
+class LoadKeywords(TypedDict, total=False):
+    """The keywords of `load` and `inspect`, for type checkers. They are those of `Settings`."""
+
+    backend: str
+    context: int | None
+    cache_tokens: int | None
+    cache_bits: int
+    gpu_split: str | Sequence[float]
+    tensor_parallel: bool
+    rope_scale: float | None
+    rope_yarn: float | None
+    rope_alpha: float | None
+    chat_template: str | Path | None
+    ngram_draft: bool
+    draft_model: str | Path | None
+    image_options: Mapping[str, Any] | None
+    threads: int | None
+    quantize_head: bool
+    reuse_prefix: bool
+    progress: ShowProgress | None

@@ -17,7 +17,7 @@ from exlkit.families.architecture import EMBEDDING, HEAD, Architecture
 from exlkit.quantize.rounding import round_to_exl2, round_to_gptq
 from exlkit.quantize.writer import new_folder, write_json, write_tensors
 from exlkit.util.errors import ExlkitError
-from exlkit.util.progress import tracked
+from exlkit.util.progress import ShowProgress, tracked
 
 GROUP_SIZES = (128, 64, 32)
 
@@ -106,7 +106,7 @@ def make_recipe(
     )
 
 
-def quantize(source: Checkpoint, target: Path, recipe: Recipe, progress: bool) -> None:
+def quantize(source: Checkpoint, target: Path, recipe: Recipe, progress: ShowProgress) -> None:
     if source.weights.format != "float":
         raise ExlkitError(
             f"{source.folder} is already quantised, as {source.weights.format}. "
@@ -126,7 +126,7 @@ def quantize(source: Checkpoint, target: Path, recipe: Recipe, progress: bool) -
 
 
 def _tensors(
-    source: Checkpoint, recipe: Recipe, progress: bool
+    source: Checkpoint, recipe: Recipe, progress: ShowProgress
 ) -> Iterator[tuple[str, NDArray[Any]]]:
     stored = source.weights.tensors
 

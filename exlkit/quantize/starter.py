@@ -9,6 +9,7 @@ from exlkit.checkpoint.folder import Checkpoint
 from exlkit.checkpoint.hub import download
 from exlkit.quantize.convert import make_recipe, quantize
 from exlkit.util.errors import ExlkitError
+from exlkit.util.progress import ShowProgress
 
 STARTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -25,12 +26,12 @@ def cache_folder() -> Path:
     return Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache") / "exlkit"
 
 
-def starter_folder(progress: bool) -> Path:
+def starter_folder(progress: ShowProgress) -> Path:
     """Once it exists, nothing touches the network."""
     folder = cache_folder() / "SmolLM2-135M-Instruct-exl2-6bit"
     if not (folder / "config.json").exists():
         _log.info("Downloading %s (270 MB) and converting it, once, into %s", STARTER, folder)
-        source = Checkpoint(download(STARTER, None, progress))
+        source = Checkpoint(download(STARTER, None, progress is True))
         try:
             quantize(source, folder, make_recipe(source.architecture, "exl2", 6, 32), progress)
         except ExlkitError:

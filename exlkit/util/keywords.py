@@ -96,10 +96,23 @@ TEXT = ValueType("a string", _accept_text, str, "TEXT")
 
 
 def keyword(
-    value_type: ValueType, help_text: str, *, default: Any = None, short: str | None = None
+    value_type: ValueType,
+    help_text: str,
+    *,
+    default: Any = None,
+    short: str | None = None,
+    python_only: bool = False,
 ) -> Any:
-    """Declare a dataclass field as a keyword. `short` is its short flag, such as "-n"."""
-    metadata = {"value_type": value_type, "help": help_text, "short": short}
+    """Declare a dataclass field as a keyword. `short` is its short flag, such as "-n".
+
+    A keyword that is `python_only` has no flag, and cannot be set from a file or over HTTP.
+    """
+    metadata = {
+        "value_type": value_type,
+        "help": help_text,
+        "short": short,
+        "python_only": python_only,
+    }
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -114,13 +127,19 @@ def check_keywords(instance: Any) -> None:
         object.__setattr__(instance, field.name, value)
 
 
+def keyword_fields(cls: Any) -> list[dataclasses.Field[Any]]:
+    """Return the keywords that flags, files and HTTP requests may set."""
+    return [field for field in dataclasses.fields(cls) if not field.metadata["python_only"]]
+
+
 def keyword_names(cls: Any) -> list[str]:
-    return [field.name for field in dataclasses.fields(cls)]
+    """Return the names of the keywords that flags, files and HTTP requests may set."""
+    return [field.name for field in keyword_fields(cls)]
 
 
 def from_keywords(cls: type[T], values: Mapping[str, Any]) -> T:
     """Build a dataclass of keywords. An unknown name raises, with the nearest known one."""
-    known = keyword_names(cls)
+    known = cls.__dataclass_fields__  # type: ignore[attr-defined]
     for name in values:
         if name not in known:
             raise ExlkitError(f"There is no option named {name}. {did_you_mean(name, known)}")

@@ -1,8 +1,9 @@
-"""A progress bar on stderr, for work that takes seconds."""
+"""Reports on work that takes seconds, as a bar on stderr or to a callback."""
 
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
+from dataclasses import dataclass
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -10,23 +11,51 @@ T = TypeVar("T")
 _REDRAW_SECONDS = 0.1
 
 
-def tracked(
-    items: Iterable[T], description: str, show: bool, total: int | None = None
-) -> Iterator[T]:
-    """Yield the items, under a progress bar if `show` is set and stderr is a terminal.
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """How far some work has come: `done` of `total` units, in the `stage` that it is at.
 
-    The bar is erased when the work ends. `total` counts the items where they have no length.
+    The callback of `load` gets these, and `Stream.progress` is one. `total` is 0 while it is not
+    known.
     """
-    if not (show and stderr_is_terminal()):
-        yield from items
-        return
-    from rich.console import Console
-    from rich.progress import Progress
 
+    stage: str
+    done: int
+    total: int
+
+
+# Whether to draw a bar, or else a callback that takes its place.
+ShowProgress = bool | Callable[[Progress], object]
+
+
+def tracked(
+    items: Iterable[T], description: str, show: ShowProgress, total: int | None = None
+) -> Iterator[T]:
+    """Yield the items, and report how many the caller has dealt with.
+
+    A bar is drawn only if stderr is a terminal, and is erased when the work ends. A callback's
+    stage is the description in lower case. `total` counts the items where they have no length.
+    """
     if isinstance(items, Sized):
         total = len(items)
+    if callable(show):
+        stage = description.lower()
+        show(Progress(stage, 0, total or 0))
+        for done, item in enumerate(items, 1):
+            yield item
+            show(Progress(stage, done, total or 0))
+    elif show and stderr_is_terminal():
+        yield from _under_bar(items, description, total)
+    else:
+        yield from items
+
+
+def _under_bar(items: Iterable[T], description: str, total: int | None) -> Iterator[T]:
+    from rich.console import Console
+    from rich.progress import Progress as Bar
+
     # It is redrawn between items, since a thread would disturb whatever is being timed.
-    bar = Progress(console=Console(stderr=True), transient=True, auto_refresh=False)
+    bar = Bar(console=Console(stderr=True), transient=True, auto_refresh=False)
     with bar:
         task = bar.add_task(description, total=total)
         last_drawn = 0.0

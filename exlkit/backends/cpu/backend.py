@@ -11,7 +11,7 @@ from exlkit.checkpoint.folder import Checkpoint
 from exlkit.checkpoint.tensors import to_float32
 from exlkit.families.architecture import HEAD
 from exlkit.util.errors import ExlkitError
-from exlkit.util.progress import tracked
+from exlkit.util.progress import ShowProgress, tracked
 
 MAX_TOKENS = 256
 MAX_SPANS = 64
@@ -26,7 +26,7 @@ class CpuBackend:
         cache_tokens: int,
         threads: int | None,
         quantize_head: bool,
-        progress: bool,
+        progress: ShowProgress,
     ) -> None:
         threads = threads or default_threads()
         runtime = start_runtime(threads)

@@ -30,6 +30,7 @@ from exlkit.backends.exllama.plan import (
 from exlkit.backends.protocol import Limits, Span
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.util.errors import ExlkitError
+from exlkit.util.progress import ShowProgress
 
 T = TypeVar("T")
 
@@ -54,7 +55,7 @@ class ExllamaBackend:
         gpu_split: Sequence[float] | None,
         tensor_parallel: bool,
         beside: Sequence[GpuShare],
-        progress: bool,
+        progress: ShowProgress,
     ) -> None:
         shape, planner = checkpoint.architecture, Planner(checkpoint, cache_bits)
         budgets = _budgets(gpu_split)

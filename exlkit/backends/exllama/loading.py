@@ -25,7 +25,7 @@ from exlkit.backends.exllama.plan import (
 from exlkit.backends.exllama.supply import WeightLoader
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.util.errors import ExlkitError
-from exlkit.util.progress import tracked
+from exlkit.util.progress import ShowProgress, tracked
 
 CACHES = {
     16: exllamav2.ExLlamaV2Cache,
@@ -89,7 +89,7 @@ def _clean_config(checkpoint: Checkpoint) -> Any:
     return config
 
 
-def load_by_layer(model: Any, shares: Sequence[GpuShare], progress: bool) -> None:
+def load_by_layer(model: Any, shares: Sequence[GpuShare], progress: ShowProgress) -> None:
     """Its own placement leaves the cache out, so the modules are placed here."""
     device_of = [share.device for share in shares for _ in range(share.layers)]
     embedding, *modules = model.modules
@@ -111,7 +111,11 @@ def load_by_layer(model: Any, shares: Sequence[GpuShare], progress: bool) -> Non
 
 
 def load_in_parallel(
-    model: Any, shares: Sequence[GpuShare], cache_tokens: int, cache_bits: int, progress: bool
+    model: Any,
+    shares: Sequence[GpuShare],
+    cache_tokens: int,
+    cache_bits: int,
+    progress: ShowProgress,
 ) -> None:
     budgets = [0.0] * (shares[-1].device + 1)
     for share in shares:

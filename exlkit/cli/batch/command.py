@@ -20,14 +20,14 @@ from exlkit.generation.stream import Stream
 from exlkit.loading.settings import Settings
 from exlkit.model import Model, load
 from exlkit.util.errors import ExlkitError, short_repr
-from exlkit.util.keywords import integer
+from exlkit.util.keywords import integer, keyword_fields
 from exlkit.util.progress import stderr_is_terminal, tracked
 
 EXAMPLES = """\
   exlkit batch prompts.txt -o out.jsonl -n 200
   exlkit batch reviews.csv -m MODEL -o labels.jsonl --choices positive --choices negative"""
 
-_KINDS = {field.name: field.metadata["value_type"] for field in dataclasses.fields(Options)}
+_KINDS = {field.name: field.metadata["value_type"] for field in keyword_fields(Options)}
 # A flag may name a file for these. A cell may not.
 _GIVEN_AS_TEXT = ("schema", "grammar", "tools")
 _USED = {"prompt", "messages", "system", "image", "images", *_KINDS}

@@ -2,7 +2,6 @@
 
 import argparse
 import base64
-import dataclasses
 import os
 import sys
 from pathlib import Path
@@ -18,7 +17,7 @@ from exlkit.loading.settings import Settings
 from exlkit.model import Model, load
 from exlkit.util.errors import ExlkitError, did_you_mean
 from exlkit.util.files import read_bytes
-from exlkit.util.keywords import keyword_names
+from exlkit.util.keywords import keyword_fields, keyword_names
 from exlkit.vision.images import open_image
 
 EXAMPLES = """\
@@ -129,7 +128,7 @@ class _Session:
         _note(f"{path.name} ({image.width} x {image.height}) will go with your next message.")
 
     def _set(self, name: str, text: str) -> None:
-        fields = {field.name: field for field in dataclasses.fields(Options)}
+        fields = {field.name: field for field in keyword_fields(Options)}
         if name == "system":
             self._chat.system = text or None
         elif name in fields:
