@@ -9,6 +9,14 @@ PAGE_SIZE: int
 def instruction_sets() -> list[str]:
     """Those that this processor can run, best first."""
 
+def sample_tokens(
+    rows: Sequence[tuple[NDArray[np.float32], float, int, float, float, float]],
+) -> list[int]:
+    """Draw a token for each (logits, temperature, top_k, top_p, min_p, quantile), without the GIL.
+
+    A row that holds NaN or +inf, or nothing but -inf, gives -1.
+    """
+
 class Matrix:
     @property
     def nbytes(self) -> int: ...

@@ -9,6 +9,7 @@
 #include "packing.h"
 #include "program.h"
 #include "require.h"
+#include "sampler.h"
 
 namespace py = pybind11;
 using namespace exlkit;
@@ -95,6 +96,22 @@ Array<float> run(Program& program, const Array<float>& input, const std::vector<
     return output;
 }
 
+using SamplingTuple = std::tuple<Array<float>, double, int, double, double, double>;
+
+std::vector<int> sample_tokens(const std::vector<SamplingTuple>& described) {
+    std::vector<SamplingRow> rows;
+    for (const auto& [logits, temperature, top_k, top_p, min_p, quantile] : described) {
+        require(extent(logits, 1, 0) > 0, "a row of logits is empty");
+        require(temperature == 0 || temperature >= 1e-30, "the temperature is out of range");
+        require(top_p >= 0 && min_p <= 1, "top_p or min_p is out of range");
+        rows.push_back({logits.data(), extent(logits, 1, 0), temperature, top_k, top_p, min_p, quantile});
+    }
+    py::gil_scoped_release released;
+    std::vector<int> tokens;
+    for (const SamplingRow& row : rows) tokens.push_back(sample_token(row));
+    return tokens;
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
@@ -106,6 +123,8 @@ PYBIND11_MODULE(_native, module) {
         for (const KernelTable* table : available_kernels()) names.push_back(table->name);
         return names;
     });
+
+    module.def("sample_tokens", sample_tokens);
 
     py::class_<Matrix, std::shared_ptr<Matrix>>(module, "Matrix")
         .def_property_readonly("nbytes", [](const Matrix& matrix) { return matrix.strip_bytes * matrix.strips(); });

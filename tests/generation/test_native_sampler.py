@@ -1,0 +1,113 @@
+"""The native sampler draws the tokens that NumPy draws, and that the first release drew."""
+
+import sys
+
+import numpy as np
+import pytest
+from helpers import ROOT, read_json
+
+from exlkit import BackendError, Options, RequestError
+from exlkit.generation import sampler as sampler_module
+from exlkit.generation.sampler import Sampler, native_sampler, sample_rows
+
+NO_BANS = np.array([], np.intp)
+RELEASED = read_json(ROOT / "tests/data/released/seeded-tokens.json")
+
+
+def new_sampler(**options):
+    return Sampler(Options(**{"seed": 0, "temperature": 1} | options), [], NO_BANS)
+
+
+@pytest.fixture
+def no_compiler(monkeypatch):
+    monkeypatch.setitem(sys.modules, "exlkit.backends.cpu._native", None)
+    native_sampler.cache_clear()
+    yield
+    native_sampler.cache_clear()
+
+
+def draw_like_the_release(case):
+    rows = np.random.RandomState(0).normal(0, case["spread"], (len(case["tokens"]), 5000))
+    sampler = new_sampler(**case["options"])
+    return [sampler.sample(row) for row in rows.astype(np.float32)]
+
+
+@pytest.mark.parametrize("case", RELEASED, ids=lambda case: str(case["options"]))
+def test_a_seed_gives_the_tokens_that_it_gave_in_the_first_release(case):
+    assert native_sampler() is not None
+    assert draw_like_the_release(case) == case["tokens"]
+
+
+def test_without_a_compiler_a_seed_gives_the_same_tokens(no_compiler):
+    assert native_sampler() is None
+    for case in RELEASED:
+        assert draw_like_the_release(case) == case["tokens"]
+
+
+def random_row(rng):
+    """Rows of awkward lengths, with ties and masked tokens."""
+    logits = rng.normal(rng.choice([-50, 0, 20]), rng.choice([0.1, 3, 30]), rng.choice(SIZES))
+    if rng.random() < 0.3:
+        logits = logits.round()
+    if rng.random() < 0.3:
+        logits[1:][rng.random(len(logits) - 1) < 0.9] = -np.inf
+    return rng.permutation(logits).astype(np.float32)
+
+
+SIZES = [1, 2, 63, 64, 65, 503, 4096]
+OPTION_VALUES = {
+    "temperature": [0, 1e-5, 0.3, 1, 1, 5, 1000],
+    "top_k": [0, 0, 0, 1, 5, 100, 10**12],
+    "top_p": [0, 0.313, 0.913, 0.9993, 1, 1],
+    "min_p": [0, 0, 0.05, 1],
+}
+
+
+def test_it_draws_what_numpy_draws():
+    rng = np.random.default_rng(0)
+    for seed in range(1500):
+        logits = random_row(rng)
+        options = {
+            name: values[rng.integers(len(values))] for name, values in OPTION_VALUES.items()
+        }
+        native, in_numpy = new_sampler(seed=seed, **options), new_sampler(seed=seed, **options)
+        row = native.prepare(logits.copy())
+        sample_rows([row])
+        assert row.token == in_numpy.finish(in_numpy.prepare(logits)), (seed, options)
+
+
+@pytest.mark.parametrize("quantile", [1e-300, 1])
+@pytest.mark.parametrize("top_p", [0.9, 1])
+def test_the_ends_of_the_range_never_draw_a_masked_token(quantile, top_p):
+    logits = np.full(200, -np.inf, np.float32)
+    logits[70:130] = np.linspace(0, 0.1, 60)
+    (token,) = native_sampler()([(logits, 1, 0, top_p, 0, quantile)])
+    assert 70 <= token < 130
+
+
+def test_a_batch_is_one_call_and_a_bad_row_fails_alone(monkeypatch):
+    batch_sizes, sample_tokens = [], native_sampler()
+
+    def counting(rows):
+        batch_sizes.append(len(rows))
+        return sample_tokens(rows)
+
+    monkeypatch.setattr(sampler_module, "native_sampler", lambda: counting)
+    logits = np.zeros((6, 100), np.float32)
+    logits[:, 7] = 50
+    logits[1, 99], logits[2, 3], logits[3] = np.nan, -np.nan, -np.inf
+    samplers = [new_sampler(top_p=0.9) for _ in range(5)] + [new_sampler(typical_p=0.5)]
+    rows = [sampler.prepare(row) for sampler, row in zip(samplers, logits, strict=True)]
+    sample_rows(rows)
+    assert batch_sizes == [5]
+    for index, error in [(1, BackendError), (2, BackendError), (3, RequestError)]:
+        with pytest.raises(error):
+            samplers[index].finish(rows[index])
+    assert [samplers[index].finish(rows[index]) for index in (0, 4, 5)] == [7, 7, 7]
+
+
+def test_logprobs_are_the_models_own_despite_a_processor():
+    sampler = new_sampler(temperature=0, logprobs=0)
+    logits = np.log(np.array([0.75, 0.25], np.float32))
+    assert sampler.sample(logits, process=lambda row: -row) == 1
+    assert sampler.logprob.logprob == pytest.approx(np.log(0.25))
