@@ -1,107 +1,144 @@
-"""A model's tokenizer, with what all of its files say merged."""
+"""Every token of a model, merged from all of its tokenizer's files."""
 
 import dataclasses
 from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
 
-from exlkit.text.vocabularies import AddedToken, Encoder, read_vocabulary
-from exlkit.util.files import JsonObject
+from exlkit.text.sentencepiece_model import SentencePieceVocabulary
+from exlkit.text.tokenizer_json import JsonVocabulary
+from exlkit.text.vocabularies import AddedToken, Encoder, Vocabulary
+from exlkit.util.errors import CheckpointError
+from exlkit.util.files import MAX_FILE_BYTES, JsonObject
 
 _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 
 
 class TokenTable:
-    """Every token's id, spelling and bytes."""
+    """Maps between each token's id, its spelling in the vocabulary, and the bytes it stands for.
+
+    Attributes:
+        named: The spelling of `bos_token` and its like, by the name that chat templates use.
+        added: The tokens that are matched whole before a text is split, by spelling.
+        special_ids: The added tokens that are markup, and so are not shown as text.
+        bos_id: The BOS token, whether or not a text gets one.
+        prefix_id: The token to put before a text, or None if this model takes none.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.config = JsonObject.read_if_present(folder / "tokenizer_config.json")
         self.token_map = JsonObject.read_if_present(folder / "special_tokens_map.json")
-        self.vocabulary = read_vocabulary(folder, self.config)
+        self.vocabulary = _read_vocabulary(folder, self.config)
         self.named = self.named_in(self.token_map) | self.named_in(self.config)
         self.added = self._merge_added(JsonObject.read_if_present(folder / "added_tokens.json"))
-        self.special_ids = frozenset(one.id for one in self.added.values() if one.special)
-        self._added_by_id = {one.id: one for one in self.added.values()}
-        self._pieces = {token: piece for piece, token in self.vocabulary.ids.items()}
+        self.special_ids = frozenset(token.id for token in self.added.values() if token.special)
+        self._added_by_id = {token.id: token for token in self.added.values()}
+        self._pieces_by_id = {token_id: piece for piece, token_id in self.vocabulary.ids.items()}
 
         bos = self.named.get("bos_token", self.vocabulary.bos)
         self.bos_id = None if bos is None else self.id_of(bos)
-        self.prefix_id = None
-        if self.config.get_bool("add_bos_token", self.vocabulary.bos is not None):
-            leading = self.vocabulary.bos
-            self.prefix_id = self.bos_id if leading is None else self.id_of(leading)
+        self.prefix_id = self._find_prefix()
 
     @staticmethod
     def named_in(file: JsonObject) -> dict[str, str]:
-        """`bos_token` and its like, which templates see as variables."""
+        """Return the spellings that one file gives to `bos_token` and its like."""
         entries = {f"{role}_token": file.get(f"{role}_token") for role in _ROLES}
-        if isinstance(extra := file.get("extra_special_tokens"), dict):
+        extra = file.get("extra_special_tokens")
+        if isinstance(extra, dict):
             entries |= extra
-        return {name: text for name, entry in entries.items() if (text := _spelling(entry))}
+        spellings = {name: _spelling(entry) for name, entry in entries.items()}
+        return {name: spelling for name, spelling in spellings.items() if spelling is not None}
 
     def id_of(self, spelling: str) -> int | None:
+        """Return the id of the token that is spelt so, or None if there is none."""
         added = self.added.get(spelling)
         return added.id if added else self.vocabulary.ids.get(spelling)
 
-    def spelling(self, token: int) -> str | None:
-        added = self._added_by_id.get(token)
-        return added.content if added else self._pieces.get(token)
+    def spelling(self, token_id: int) -> str | None:
+        """Return how the vocabulary spells a token, or None for an id that no file defines."""
+        added = self._added_by_id.get(token_id)
+        return added.content if added else self._pieces_by_id.get(token_id)
 
     def ids(self) -> Collection[int]:
-        return self._pieces.keys() | self._added_by_id.keys()
+        """Return every id that is defined. There may be gaps between them."""
+        return self._pieces_by_id.keys() | self._added_by_id.keys()
 
-    def token_bytes(self, token: int) -> bytes:
-        """Empty for an id that no file defines."""
-        added = self._added_by_id.get(token)
+    def token_bytes(self, token_id: int) -> bytes:
+        """Return the bytes that a token stands for, which are none for an undefined id."""
+        added = self._added_by_id.get(token_id)
+        # An added token is literal text, except that some spell their spaces as SentencePiece does.
         if added and (added.special or "▁" not in added.content):
             return added.content.encode(errors="replace")
-        return self.vocabulary.piece_bytes(self.spelling(token) or "")
+        return self.vocabulary.piece_bytes(self.spelling(token_id) or "")
 
     @cached_property
     def all_bytes(self) -> dict[int, bytes]:
-        """Of every token but the special ones."""
-        return {n: self.token_bytes(n) for n in sorted(self.ids()) if n not in self.special_ids}
+        """The bytes of every token that is not special, in the order of their ids."""
+        return {
+            token_id: self.token_bytes(token_id)
+            for token_id in sorted(self.ids())
+            if token_id not in self.special_ids
+        }
 
     @cached_property
     def encode(self) -> Encoder:
-        """Reads added tokens wherever they are spelt, and adds no BOS."""
+        """A function from text to ids that reads every added token, and adds no BOS."""
         return self.vocabulary.encoder(list(self.added.values()))
 
+    def _find_prefix(self) -> int | None:
+        leading = self.vocabulary.bos
+        if not self.config.get_bool("add_bos_token", leading is not None):
+            return None
+        return self.bos_id if leading is None else self.id_of(leading)
+
     def _merge_added(self, added_file: JsonObject) -> dict[str, AddedToken]:
-        """By spelling. Where files give one id or one spelling twice, the later file stands."""
+        """Return all files' added tokens. Where an id or a spelling repeats, the later one wins."""
         tokens = [
-            AddedToken.read(token, JsonObject(added_file.source, {"content": content}))
-            for content, token in added_file.values.items()
+            AddedToken.read(token_id, JsonObject(added_file.source, {"content": content}))
+            for content, token_id in added_file.values.items()
         ]
         tokens += self.vocabulary.added
         listed = self.config.get_object("added_tokens_decoder")
         for key in listed.values:
-            tokens.append(
-                AddedToken.read(int(key) if key.isdecimal() else key, listed.get_object(key))
-            )
-        merged = {
-            one.content: one for one in {one.id: one for one in tokens}.values() if one.content
-        }
+            token_id = int(key) if key.isdecimal() else key
+            tokens.append(AddedToken.read(token_id, listed.get_object(key)))
+        by_id = {token.id: token for token in tokens}
+        merged = {token.content: token for token in by_id.values() if token.content}
 
+        # A token that has a role is special, whatever its own entry says.
         for spelling in [*self.named.values(), *_extra_special(self.config, self.token_map)]:
             if spelling in merged:
-                merged[spelling] = dataclasses.replace(
-                    merged[spelling], special=True, normalized=False
-                )
+                token = merged[spelling]
+                merged[spelling] = dataclasses.replace(token, special=True, normalized=False)
             elif spelling in self.vocabulary.ids:
-                token = self.vocabulary.ids[spelling]
-                merged[spelling] = AddedToken(id=token, content=spelling, special=True)
+                piece_id = self.vocabulary.ids[spelling]
+                merged[spelling] = AddedToken(id=piece_id, content=spelling, special=True)
         return merged
 
 
+def _read_vocabulary(folder: Path, config: JsonObject) -> Vocabulary:
+    if (folder / "tokenizer.json").exists():
+        return JsonVocabulary(JsonObject.read(folder / "tokenizer.json", MAX_FILE_BYTES))
+    if (folder / "tokenizer.model").exists():
+        return SentencePieceVocabulary(folder / "tokenizer.model", config)
+    raise CheckpointError(
+        f"{folder} has neither tokenizer.json nor tokenizer.model. "
+        "Copy the tokenizer files from the model that this one was made from."
+    )
+
+
 def _spelling(entry: object) -> str | None:
-    """Files give a token as a string, or as an object with a content field."""
+    """Return a token's spelling. Files give it as a string, or as an object with `content`."""
     content = entry.get("content") if isinstance(entry, dict) else entry
     return content if isinstance(content, str) and content else None
 
 
 def _extra_special(*files: JsonObject) -> list[str]:
-    keys = ("additional_special_tokens", "extra_special_tokens")
-    lists = [file.get(key) for file in files for key in keys]
-    entries = [entry for one in lists if isinstance(one, list) for entry in one]
-    return [spelling for entry in entries if (spelling := _spelling(entry))]
+    """Return the spellings of the special tokens that these files list without a role."""
+    spellings: list[str | None] = []
+    for file in files:
+        for key in ("additional_special_tokens", "extra_special_tokens"):
+            entries = file.get(key)
+            if isinstance(entries, list):
+                spellings += map(_spelling, entries)
+    return [spelling for spelling in spellings if spelling is not None]
