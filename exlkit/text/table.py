@@ -5,6 +5,7 @@ from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
 
+from exlkit.text.bpe_files import read_bpe_files
 from exlkit.text.sentencepiece_model import SentencePieceVocabulary
 from exlkit.text.tokenizer_json import JsonVocabulary
 from exlkit.text.vocabularies import AddedToken, Encoder, Vocabulary
@@ -121,8 +122,10 @@ def _read_vocabulary(folder: Path, config: JsonObject) -> Vocabulary:
         return JsonVocabulary(JsonObject.read(folder / "tokenizer.json", MAX_FILE_BYTES))
     if (folder / "tokenizer.model").exists():
         return SentencePieceVocabulary(folder / "tokenizer.model", config)
+    if (folder / "vocab.json").exists() and (folder / "merges.txt").exists():
+        return read_bpe_files(folder, config)
     raise CheckpointError(
-        f"{folder} has neither tokenizer.json nor tokenizer.model. "
+        f"{folder} has neither tokenizer.json nor tokenizer.model, nor vocab.json with merges.txt. "
         "Copy the tokenizer files from the model that this one was made from."
     )
 

@@ -41,7 +41,8 @@ class JsonVocabulary:
         import tokenizers
 
         # Some files were saved with the padding and truncation of a training run still on.
-        cleared = {"padding": None, "truncation": None, "post_processor": None, "added_tokens": []}
+        cleared: dict[str, Any] = dict.fromkeys(["padding", "truncation", "post_processor"])
+        cleared["added_tokens"] = []
         with _package_errors(f"{self.source} is damaged. Download it again"):
             tokenizer = tokenizers.Tokenizer.from_str(json.dumps({**self._file.values, **cleared}))
         with _package_errors(f"{self.source} cannot take the added tokens"):

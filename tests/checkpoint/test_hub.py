@@ -86,6 +86,7 @@ def hub(tmp_path):
             "HF_HUB_OFFLINE": "0",
             "HF_HUB_ETAG_TIMEOUT": "10",
             "HF_HUB_DISABLE_XET": "1",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
             "EXLKIT_CACHE": str(tmp_path / "cache"),
         }
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()

@@ -12,6 +12,7 @@ from exlkit.text.table import TokenTable
 from exlkit.text.tokenizer import Tokenizer
 
 PARTS = ["the", " value", "é", "你好", "🦙", " ", "  ", "\n", "\t", "1", "_x", ".", "\x00", "\xad"]
+BPE_PARTS = ["12", "345", "'S", "'ll", "e\u0301", "!\n", "\r\n", "#", "-the"]
 
 
 def texts(extra=(), count=200):
@@ -192,3 +193,48 @@ def test_names_and_ids_against_transformers(folder):
     for token, token_id in reference.get_vocab().items():
         assert (tokenizer.token_to_id(token), tokenizer.id_to_token(token_id)) == (token_id, token)
     assert tokenizer.token_to_id("no such token") is tokenizer.id_to_token(10**6) is None
+
+
+@pytest.fixture
+def bpe_files(tmp_path):
+    """A vocabulary with merges across digits, case and line ends, where the two classes differ."""
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(False, use_regex=False)
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=600, initial_alphabet=alphabet, special_tokens=["<|endoftext|>"]
+    )
+    tokenizer.train_from_iterator(texts(BPE_PARTS), trainer)
+    tokenizer.model.save(str(tmp_path))
+    listed = {"600": {"content": "<|im_end|>", "special": True}}
+    config = {"tokenizer_class": "Qwen2Tokenizer", "added_tokens_decoder": listed}
+    write_json(tmp_path / "tokenizer_config.json", config)
+    return tmp_path
+
+
+@pytest.mark.parametrize("class_name", ["Qwen2Tokenizer", "GPT2TokenizerFast"])
+@pytest.mark.parametrize("add_prefix_space", [False, True])
+def test_vocab_and_merges_against_transformers(class_name, add_prefix_space, bpe_files):
+    config = bpe_files / "tokenizer_config.json"
+    edit_json(config, tokenizer_class=class_name, add_prefix_space=add_prefix_space)
+    reference = transformers.AutoTokenizer.from_pretrained(bpe_files)
+    tokenizer = load_tokenizer(bpe_files)
+    for text in texts([*BPE_PARTS, "<|endoftext|>", "<|im_end|>"]):
+        ids = tokenizer.encode(text)
+        assert ids == reference.encode(text)
+        assert tokenizer.decode(ids) == reference.decode(ids, skip_special_tokens=True)
+
+
+def test_merges_saved_on_windows_and_damaged_ones(bpe_files):
+    wanted = load_tokenizer(bpe_files).encode("the value")
+    merges = bpe_files / "merges.txt"
+    merges.write_bytes(b"\xef\xbb\xbf" + merges.read_bytes().replace(b"\n", b"\r\n"))
+    assert load_tokenizer(bpe_files).encode("the value") == wanted
+    merges.write_text("#version: 0.2\nno such\n")
+    with pytest.raises(CheckpointError, match="line 2 is 'no such'"):
+        load_tokenizer(bpe_files)
+    edit_json(bpe_files / "tokenizer_config.json", tokenizer_class="CLIPTokenizer")
+    with pytest.raises(
+        CheckpointError, match=r"tokenizer_class is 'CLIPTokenizer'.*tokenizer\.json"
+    ):
+        load_tokenizer(bpe_files)
