@@ -1,1 +1,1 @@
-"""Turns a config.json into a description of the decoder."""
+"""Turns a config.json into a `Decoder`, with one short module for each model family."""

@@ -25,6 +25,8 @@ GPU_ONLY_FAMILIES = {
     "Cohere2ForCausalLM": "cohere2",
     "GemmaForCausalLM": "gemma",
     "Gemma2ForCausalLM": "gemma2",
+    "Gemma3ForCausalLM": "gemma3_text",
+    "Qwen2MoeForCausalLM": "qwen2_moe",
     "GemmoeForCausalLM": "gemmoe",
     "Glm4ForCausalLM": "glm4",
     "GraniteForCausalLM": "granite",
