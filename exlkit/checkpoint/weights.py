@@ -1,207 +1,236 @@
-"""A model's weights by module, checked against its architecture whatever their format."""
+"""A model's weights by module, checked against its `Decoder` whatever their format."""
 
 import re
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from exlkit.checkpoint.formats import awq, exl2, gptq
+from exlkit.checkpoint.formats import awq, compressed_tensors, exl2, gptq
 from exlkit.checkpoint.formats.quantized import QuantizedWeight
+from exlkit.checkpoint.formats.reader import Format, Reader, StoredLinear
 from exlkit.checkpoint.formats.settings import QuantSettings
 from exlkit.checkpoint.tensors import FLOATS, INDEX, Tensors, to_float32, weight_files
-from exlkit.families.architecture import EMBEDDING, HEAD, Architecture, layer_of
-from exlkit.util.errors import ExlkitError, Problems
+from exlkit.families.decoder import EMBEDDING, HEAD, Decoder, Norm, Projection, StoredAs, layer_of
+from exlkit.util.errors import CheckpointError, Problems
 
-Format = Literal["exl2", "gptq", "awq", "float"]
+# AWQ comes before GPTQ, which would recognise its tensors too.
+_READERS: tuple[Reader, ...] = (exl2, awq, gptq, compressed_tensors)
+_READER_BY_FORMAT = {reader.FORMAT: reader for reader in _READERS}
+_MARLIN_SUFFIX = "B"
+# Whichever format a linear is in, it has a tensor with one of these suffixes.
+_MAIN_SUFFIXES = ("weight", _MARLIN_SUFFIX, *(reader.SUFFIXES[0] for reader in _READERS))
+# The linears whose zero points are examined, so that inspecting is quick at any size.
+_SAMPLED_LINEARS = 14
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Linear:
-    module: str  # where the tensors are: a tied head names the embedding
+    """Where and how a checkpoint stores one of the decoder's projections."""
+
+    module: str  # where its tensors are: a tied head names the embedding
     format: Format
     outputs: int
     inputs: int
     bits: int | None  # None for EXL2, whose groups differ
+    groups: int | None  # None for floats
     nbytes: int
-    part: slice | None = None  # its outputs, where it is one of several stored as one
+    stored_outputs: int  # those of `module`, which may fuse several projections
+    part: slice | None = None  # its outputs among them, if it does
 
 
 class Weights:
-    """Making one reads headers alone."""
+    """The weights of a decoder. Making one checks every shape, and reads only headers.
 
-    def __init__(
-        self, tensors: Tensors, architecture: Architecture, settings: QuantSettings
-    ) -> None:
-        self.tensors, self.settings = tensors, settings
+    `linears` has an entry for each projection, under the name that the decoder gives it.
+    """
+
+    def __init__(self, tensors: Tensors, decoder: Decoder, settings: QuantSettings) -> None:
+        self.tensors = tensors
+        self.settings = settings
         self.linears: dict[str, Linear] = {}
-        table = (architecture.vocab_size, architecture.hidden_size)
-        floats: dict[str, tuple[int, ...]] = {EMBEDDING: table}
-        if architecture.is_verified:
-            floats |= {module: (width,) for module, width in architecture.all_norms().items()}
-            shapes = architecture.all_linears()
-        else:
-            shapes = self._stored_shapes() | {HEAD: table}
+        self._decoder = decoder
 
         problems = Problems()
-        layers = 1 + max((layer_of(name) or 0 for name in tensors.entries), default=0)
-        if layers != architecture.layers:
+        stored_layers = 1 + max((layer_of(name) or 0 for name in tensors.entries), default=0)
+        if stored_layers != len(decoder.layers):
             problems.messages.append(
-                f"The weights in {tensors.folder} have {layers} layers, and config.json gives "
-                f"{architecture.layers}. A shard may be missing, or the config be another model's."
+                f"The weights in {tensors.folder} have {stored_layers} layers, and config.json "
+                f"gives {len(decoder.layers)}. A shard may be missing, or the config be another "
+                "model's."
             )
-        for module, shape in floats.items():
-            if (layer_of(module) or 0) < layers:
-                with problems.collect():
-                    tensors.check(f"{module}.weight", FLOATS, *shape)
-        for module, shape in shapes.items():
-            if (layer_of(module) or 0) < layers:
-                with problems.collect():
-                    tied = module == HEAD and architecture.tied_head
-                    self.linears[module] = self._find(module, *shape, tied=tied)
+        with problems.collect():
+            tensors.check(f"{EMBEDDING}.weight", FLOATS, decoder.vocab_size, decoder.hidden_size)
+        # Layers that the files lack have been reported, and each of their tensors would be noise.
+        layers = decoder.layers[:stored_layers]
+        for norm in (*(norm for layer in layers for norm in layer.norms()), decoder.final_norm):
+            with problems.collect():
+                self._check_norm(norm)
+        for projection in (*(p for layer in layers for p in layer.projections()), decoder.head):
+            with problems.collect():
+                self.linears[projection.name] = self._find(projection)
+        with problems.collect():
+            self._refuse_scaled_activations()
         problems.messages = _first_of_each_kind(problems.messages)
         problems.raise_any()
-        self._split_fused(architecture)
 
     @property
     def format(self) -> Format:
-        formats = (linear.format for linear in self.linears.values())
-        return next((one for one in formats if one != "float"), "float")
+        """The format of the first quantised linear, or "float" if there is none."""
+        for linear in self.linears.values():
+            if linear.format != "float":
+                return linear.format
+        return "float"
 
     @property
     def bits_per_weight(self) -> float:
-        """Of the layers' linears, with their scales and indexes."""
-        body = [linear for module, linear in self.linears.items() if module != HEAD]
-        return 8 * sum(one.nbytes for one in body) / sum(one.outputs * one.inputs for one in body)
+        """The mean size of a weight in the layers' linears, counting scales and indexes."""
+        body = [linear for name, linear in self.linears.items() if name != HEAD]
+        total_bytes = sum(linear.nbytes for linear in body)
+        total_weights = sum(linear.outputs * linear.inputs for linear in body)
+        return 8 * total_bytes / total_weights
 
     def warnings(self) -> list[str]:
-        """From a sample of the modules, so that it is quick at any size."""
-        modules = [linear for linear in self.linears.values() if linear.format == "gptq"]
-        doubts = (
-            gptq.zero_point_doubt(self.tensors, linear.module, linear.bits or 0, self.settings)
-            for linear in modules[:14]
-        )
-        warnings = list(filter(None, doubts))[:1]
-        used = {entry.path for entry in self.tensors.entries.values()}
-        if unused := [path.name for path in weight_files(self.tensors.folder) if path not in used]:
+        """Return a sentence for each sign that the files will not be read as they were meant."""
+        warnings = []
+        gptq_linears = [linear for linear in self.linears.values() if linear.format == "gptq"]
+        for linear in gptq_linears[:_SAMPLED_LINEARS]:
+            if warning := gptq.zero_point_warning(self._stored(linear)):
+                warnings.append(warning)
+                break
+        used_files = {entry.path for entry in self.tensors.entries.values()}
+        unused = [path.name for path in weight_files(self.tensors.folder) if path not in used_files]
+        if unused:
             warnings.append(f"{', '.join(unused)} is not listed in {INDEX}, and is not used.")
         return warnings
 
-    def read(self, module: str) -> QuantizedWeight | NDArray[Any]:
-        """A float weight is [outputs, inputs], in the type that the file has."""
-        one = self.linears[module]
-        if one.format == "exl2":
-            return exl2.read(self.tensors, module, one.outputs)
-        if one.format == "float":
-            return self.tensors.read(f"{one.module}.weight")[one.part or slice(None)]
-        outputs = self.tensors.entries[f"{one.module}.scales"].shape[1]
-        if one.format == "gptq":
-            weight = gptq.read(self.tensors, one.module, outputs, one.inputs, self.settings)
-        else:
-            weight = awq.read(self.tensors, one.module, outputs, one.inputs)
-        return weight.select(one.part) if one.part else weight
+    def read(self, name: str) -> QuantizedWeight | NDArray[Any]:
+        """Read a projection's weight. A float one is [outputs, inputs], in the file's type."""
+        linear = self.linears[name]
+        if linear.format != "float":
+            weight = _READER_BY_FORMAT[linear.format].read(self._stored(linear))
+            return weight if linear.part is None else weight.select(linear.part)
+        floats = self.tensors.read(f"{linear.module}.weight")
+        if name == HEAD and self._decoder.normalized_head:
+            floats = to_float32(floats)
+            floats /= np.maximum(np.linalg.norm(floats, axis=1, keepdims=True), 1e-12)
+        return floats if linear.part is None else floats[linear.part]
 
-    def decode(self, module: str) -> NDArray[np.float32]:
-        weight = self.read(module)
+    def decode(self, name: str) -> NDArray[np.float32]:
+        """Read a projection's weight as a float32 matrix of [outputs, inputs]."""
+        weight = self.read(name)
         return weight.decode() if isinstance(weight, QuantizedWeight) else to_float32(weight)
 
-    def bias(self, module: str) -> NDArray[np.float32] | None:
-        """Old GPTQ writers store a bias of zeros where the model has none."""
-        one = self.linears[module]
-        if (name := f"{one.module if one.part else module}.bias") not in self.tensors:
+    def bias(self, name: str) -> NDArray[np.float32] | None:
+        """Read a projection's bias. One of zeros, which old GPTQ writers store, counts as none."""
+        linear = self.linears[name]
+        tensor = f"{HEAD if name == HEAD else linear.module}.bias"
+        if tensor not in self.tensors:
             return None
-        bias = to_float32(self.tensors.read(name))[one.part or slice(None)]
+        bias = to_float32(self.tensors.read(tensor))
+        if linear.part is not None:
+            bias = bias[linear.part]
         return bias if bias.any() else None
 
     def norm(self, module: str) -> NDArray[np.float32]:
         return to_float32(self.tensors.read(f"{module}.weight"))
 
+    def norm_gain(self, norm: Norm) -> NDArray[np.float32]:
+        """Read what a norm multiplies by, in the shape `norm.shape`, with its offset added."""
+        stored = to_float32(self.tensors.read(f"{norm.name}.weight"))
+        return stored + np.float32(norm.gain_offset)
+
+    def norm_bias(self, norm: Norm) -> NDArray[np.float32] | None:
+        """Read what a norm adds at the end, if it adds anything."""
+        return to_float32(self.tensors.read(f"{norm.name}.bias")) if norm.has_bias else None
+
     def embedding(self) -> NDArray[Any]:
+        """Read the embedding table in the file's type. `embedding_scale` is not applied."""
         return self.tensors.read(f"{EMBEDDING}.weight")
 
-    def _stored_shapes(self) -> dict[str, tuple[int, int]]:
-        """The layers' linears by their tensors alone, for a family that exlkit cannot describe."""
-        tensors, shapes = self.tensors, {}
-        for name, entry in tensors.entries.items():
-            module, _, suffix = name.rpartition(".")
-            if layer_of(name) is None or len(entry.shape) != 2 or module.endswith("norm"):
-                continue
-            rows, columns = tensors.check(name, [entry.dtype], None, None)
-            if suffix == "weight":
-                shapes[module] = rows, columns
-            elif suffix == "q_weight":
-                shapes[module] = columns, tensors.check(f"{module}.q_invperm", ["I32"], None)[0]
-            elif suffix == "qweight":
-                _, outputs = tensors.check(f"{module}.scales", FLOATS, None, None)
-                _, zero_words = tensors.check(f"{module}.qzeros", ["I32"], None, None)
-                is_awq = columns != outputs
-                shapes[module] = outputs, rows if is_awq else rows * outputs // zero_words
-        if not shapes:
-            raise ExlkitError(f"The weights in {tensors.folder} have no model.layers tensors.")
-        return shapes
-
-    def _split_fused(self, architecture: Architecture) -> None:
-        """Phi-3 and GLM-4 store several linears as one. EXL2's converter splits them itself."""
-        queries, keys = (
-            n * architecture.head_dim for n in (architecture.heads, architecture.kv_heads)
+    def _stored(self, linear: Linear) -> StoredLinear:
+        return StoredLinear(
+            self.tensors, self.settings, linear.module, linear.stored_outputs, linear.inputs
         )
-        parts = {
-            "qkv_proj": {"q_proj": queries, "k_proj": keys, "v_proj": keys},
-            "gate_up_proj": dict.fromkeys(["gate_proj", "up_proj"], architecture.intermediate_size),
-        }
-        for module, fused in list(self.linears.items()):
-            block, _, name = module.rpartition(".")
-            if fused.format == "exl2" or sum(parts.get(name, {}).values()) != fused.outputs:
-                continue
-            del self.linears[module]
-            start = 0
-            for part, outputs in parts[name].items():
-                self.linears[f"{block}.{part}"] = replace(
-                    fused,
-                    outputs=outputs,
-                    nbytes=fused.nbytes * outputs // fused.outputs,
-                    part=slice(start, start + outputs),
-                )
-                start += outputs
 
-    def _find(self, module: str, outputs: int, inputs: int, *, tied: bool) -> Linear:
+    def _check_norm(self, norm: Norm) -> None:
+        self.tensors.check(f"{norm.name}.weight", FLOATS, *norm.shape)
+        if norm.has_bias:
+            self.tensors.check(f"{norm.name}.bias", FLOATS, *norm.shape)
+
+    def _has_linear(self, module: str) -> bool:
+        return any(f"{module}.{suffix}" in self.tensors for suffix in _MAIN_SUFFIXES)
+
+    def _locate(self, projection: Projection) -> StoredAs:
+        """Return the module that holds a projection: its own, if the files have that."""
+        own = StoredAs(projection.name, projection.outputs)
+        if self._has_linear(projection.name):
+            return own
+        if projection.name == HEAD and self._decoder.tied_head:
+            return StoredAs(EMBEDDING, projection.outputs)
+        if projection.stored_as is not None and self._has_linear(projection.stored_as.name):
+            return projection.stored_as
+        return own
+
+    def _find(self, projection: Projection) -> Linear:
+        """Find a projection's tensors, recognise their format, and check them."""
         tensors = self.tensors
-        if f"{module}.bias" in tensors:
-            tensors.check(f"{module}.bias", FLOATS, outputs)
-        kind: Format
-        suffixes: tuple[str, ...]
-        if f"{module}.q_weight" in tensors:
-            exl2.check(tensors, module, outputs, inputs)
-            kind, bits, suffixes = "exl2", None, exl2.SUFFIXES
-        elif f"{module}.qweight" in tensors:
-            suffixes = gptq.SUFFIXES
-            packed_shape = tensors.entries[f"{module}.qweight"].shape
-            if self.settings.layout == "gemm" or packed_shape == (inputs, outputs // 8):
-                awq.check(tensors, module, outputs, inputs)
-                kind, bits = "awq", 4
-            else:
-                kind, bits = "gptq", gptq.check(tensors, module, outputs, inputs)
-        elif f"{module}.B" in tensors:
-            raise tensors.damaged(f"{module}.B", "is in the marlin layout")
+        place = self._locate(projection)
+        module = place.name
+        bias = f"{HEAD if projection.name == HEAD else module}.bias"
+        if bias in tensors:
+            tensors.check(bias, FLOATS, place.outputs)
+        if f"{module}.{_MARLIN_SUFFIX}" in tensors:
+            raise tensors.damaged(f"{module}.{_MARLIN_SUFFIX}", "is in the marlin layout")
+
+        stored = StoredLinear(tensors, self.settings, module, place.outputs, projection.inputs)
+        reader = next((reader for reader in _READERS if reader.recognizes(stored)), None)
+        if reader is None:
+            tensors.check(f"{module}.weight", FLOATS, place.outputs, projection.inputs)
+            bits: int | None = 32 if tensors.entries[f"{module}.weight"].dtype == "F32" else 16
+            names = [f"{module}.weight"]
         else:
-            module = EMBEDDING if tied and f"{module}.weight" not in tensors else module
-            tensors.check(f"{module}.weight", FLOATS, outputs, inputs)
-            is_single = tensors.entries[f"{module}.weight"].dtype == "F32"
-            kind, bits, suffixes = "float", 32 if is_single else 16, ("weight",)
-        names = [f"{module}.{suffix}" for suffix in suffixes]
-        nbytes = sum(tensors.entries[name].nbytes for name in names if name in tensors)
+            bits = reader.check(stored)
+            names = [f"{module}.{suffix}" for suffix in reader.SUFFIXES]
+        stored_bytes = sum(tensors.entries[name].nbytes for name in names if name in tensors)
+        part = slice(place.first_output, place.first_output + projection.outputs)
         return Linear(
-            module=module, format=kind, outputs=outputs, inputs=inputs, bits=bits, nbytes=nbytes
+            module=module,
+            format="float" if reader is None else reader.FORMAT,
+            outputs=projection.outputs,
+            inputs=projection.inputs,
+            bits=bits,
+            groups=None if reader is None else reader.count_groups(stored),
+            nbytes=stored_bytes * projection.outputs // place.outputs,
+            stored_outputs=place.outputs,
+            part=None if place.outputs == projection.outputs else part,
         )
+
+    def _refuse_scaled_activations(self) -> None:
+        """Raise if AutoAWQ has divided an ungated MLP's activations, as it does in StarCoder2."""
+        for name in self.tensors.entries:
+            if layer_of(name) is not None and name.endswith(".act.scales"):
+                raise CheckpointError(
+                    f"The weights in {self.tensors.folder} have {name}, a scale on the activation "
+                    "that exlkit does not apply. Use a GPTQ or EXL2 version of the model."
+                )
 
 
 def _first_of_each_kind(problems: list[str]) -> list[str]:
-    """A wrong size in the config is wrong in every layer alike."""
-    kinds: dict[str, list[str]] = {}
+    """Merge the problems that differ only in their layer or expert.
+
+    A wrong size in the config is wrong in all of them alike.
+    """
+    by_kind: dict[str, list[str]] = {}
     for problem in problems:
-        kinds.setdefault(re.sub(r".*?model\.layers\.\d+", "", problem), []).append(problem)
-    return [
-        first + f" The same goes for {len(rest)} more layer{'s' * (len(rest) > 1)}." * bool(rest)
-        for first, *rest in kinds.values()
-    ]
+        kind = re.sub(r".*?model\.layers\.\d+|experts\.\d+", "", problem)
+        by_kind.setdefault(kind, []).append(problem)
+    merged = []
+    for first, *others in by_kind.values():
+        if others:
+            noun = "expert" if ".experts." in first else "layer"
+            plural = "s" if len(others) > 1 else ""
+            first += f" The same goes for {len(others)} more {noun}{plural}."
+        merged.append(first)
+    return merged

@@ -21,6 +21,8 @@ from safetensors.numpy import load_file, save_file
 import exlkit
 from exlkit.backends.cpu import _native
 from exlkit.checkpoint.formats import exl2
+from exlkit.checkpoint.formats.reader import StoredLinear
+from exlkit.checkpoint.formats.settings import QuantSettings
 from exlkit.checkpoint.tensors import Tensors
 
 LAYERS = Tensors([CHECKPOINTS / "exl2-layers.safetensors"])
@@ -61,8 +63,9 @@ def test_sound_checkpoints_raise_no_warning(name):
 @pytest.mark.parametrize("name", LAYER_NAMES)
 def test_exl2_layers_decode_exactly(name):
     wanted = LAYERS.read(f"{name}.expected")
-    exl2.check(LAYERS, name, *wanted.shape)
-    assert np.array_equal(exl2.read(LAYERS, name, len(wanted)).decode(), wanted)
+    linear = StoredLinear(LAYERS, QuantSettings(), name, *wanted.shape)
+    exl2.check(linear)
+    assert np.array_equal(exl2.read(linear).decode(), wanted)
 
 
 def test_the_head_can_stay_in_floats():

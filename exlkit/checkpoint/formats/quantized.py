@@ -1,4 +1,4 @@
-"""One description of a quantised linear, which GPTQ, AWQ and EXL2 are all read into."""
+"""The one description of a quantised linear that every format is read into, and bit packing."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,15 +9,15 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class QuantizedWeight:
-    """weight = scale * (code - zero), with one scale and zero for each group and output.
+    """A matrix in which weight = scale * (code - zero), with a scale and a zero for each group.
 
-    Each column of `words` is a little-endian bit stream of one output's codes. Positions are the
-    inputs sorted by group. Columns from `outputs` on are padding.
+    Each column of `words` is a little-endian bit stream of one output's codes, and columns from
+    `outputs` on are padding. A position is an input's place when the inputs are sorted by group.
     """
 
     outputs: int
     words: NDArray[np.uint32]  # [rows, columns]
-    inputs: NDArray[np.int32]  # [positions]
+    inputs: NDArray[np.int32]  # [positions]: the input at each position
     offsets: NDArray[np.int64]  # [positions]: the first bit of its code
     group_bits: NDArray[np.int32]  # [groups]
     group_sizes: NDArray[np.int32]  # [groups]
@@ -26,17 +26,19 @@ class QuantizedWeight:
     half_precision: bool = False  # EXL2 defines its weights as rounded to float16
 
     def codes(self) -> NDArray[np.uint8]:
-        """[positions, columns]"""
-        return read_fields(self.words, self.offsets, np.repeat(self.group_bits, self.group_sizes))
+        """Unpack the codes, as [positions, columns]."""
+        widths = np.repeat(self.group_bits, self.group_sizes)
+        return read_fields(self.words, self.offsets, widths)
 
     def select(self, outputs: slice) -> "QuantizedWeight":
+        """Return a copy that has only these outputs."""
         words = np.ascontiguousarray(self.words[:, outputs])
         zeros = None if self.zeros is None else np.ascontiguousarray(self.zeros[:, outputs])
         scales = np.ascontiguousarray(self.scales[:, outputs])
         return replace(self, outputs=words.shape[1], words=words, scales=scales, zeros=zeros)
 
     def decode(self) -> NDArray[np.float32]:
-        """The usual [outputs, inputs] matrix."""
+        """Return the float matrix that this stands for, as [outputs, inputs]."""
         zeros = (1 << (self.group_bits - 1))[:, None] if self.zeros is None else self.zeros
         stored = self.codes().astype(np.float32)
         stored -= np.repeat(zeros.astype(np.float32), self.group_sizes, axis=0)
@@ -46,21 +48,28 @@ class QuantizedWeight:
         return weight.astype(np.float16).astype(np.float32) if self.half_precision else weight
 
 
+def words_for(count: int, bits: int) -> int:
+    """Return how many 32-bit words a bit stream of `count` codes takes."""
+    return -(-count * bits // 32)
+
+
 def read_fields(
     words: NDArray[np.uint32], offsets: NDArray[np.int64], bits: NDArray[np.int32] | int
 ) -> NDArray[np.uint8]:
-    """From each column's bit stream, the fields that start at `offsets`."""
-    rows, shifts = offsets // 32, (offsets % 32).astype(np.uint32)[:, None]
+    """Return the fields that start at the bits `offsets` of each column's bit stream."""
+    rows = offsets // 32
+    shifts = (offsets % 32).astype(np.uint32)[:, None]
     widths = np.broadcast_to(bits, offsets.shape)[:, None]
     fields: NDArray[np.uint8] = (words[rows] >> shifts).astype(np.uint8)
     straddling = np.flatnonzero(shifts + widths > 32)
-    fields[straddling] |= (words[rows[straddling] + 1] << 32 - shifts[straddling]).astype(np.uint8)
+    high_bits = words[rows[straddling] + 1] << (32 - shifts[straddling])
+    fields[straddling] |= high_bits.astype(np.uint8)
     fields &= ((1 << widths) - 1).astype(np.uint8)
     return fields
 
 
 def pack_columns(codes: NDArray[Any], bits: int) -> NDArray[np.uint32]:
-    """Packs each column into a bit stream, padding its last word with zeros."""
+    """Pack each column into a bit stream, padding its last word with zeros."""
     count, columns = codes.shape
     words = np.zeros((-(-count // 32) * bits, columns), np.uint32)
     for index in range(min(32, count)):  # 32 codes fill `bits` words, and then the pattern repeats
@@ -68,14 +77,16 @@ def pack_columns(codes: NDArray[Any], bits: int) -> NDArray[np.uint32]:
         values = codes[index::32].astype(np.uint32)
         words[row::bits][: len(values)] |= values << shift
         if shift + bits > 32:
-            words[row + 1 :: bits][: len(values)] |= values >> 32 - shift
-    return words[: -(-count * bits // 32)]
+            words[row + 1 :: bits][: len(values)] |= values >> (32 - shift)
+    return words[: words_for(count, bits)]
 
 
 def pack_rows(codes: NDArray[Any], bits: int) -> NDArray[np.uint32]:
+    """Pack each row into a bit stream, padding its last word with zeros."""
     return np.ascontiguousarray(pack_columns(codes.T, bits).T)
 
 
 def unpack_rows(words: NDArray[np.uint32], bits: int) -> NDArray[np.uint8]:
+    """Return all the whole fields in each row's bit stream."""
     offsets = np.arange(words.shape[1] * 32 // bits, dtype=np.int64) * bits
     return np.ascontiguousarray(read_fields(np.ascontiguousarray(words.T), offsets, bits).T)
