@@ -11,7 +11,8 @@ from exlkit.generation.options import Options
 from exlkit.generation.results import Chunk, Metrics, Result, TokenLogprob
 from exlkit.generation.status import Status
 from exlkit.generation.stream import Stream
-from exlkit.loading.info import ModelInfo, inspect
+from exlkit.loading.info import ModelInfo
+from exlkit.loading.inspection import inspect
 from exlkit.loading.settings import LoadKeywords
 from exlkit.loading.tokenizer import load_tokenizer
 from exlkit.model import Model, load

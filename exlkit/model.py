@@ -10,8 +10,6 @@ from typing import Any, Self, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from exlkit.backends.protocol import Backend
-from exlkit.checkpoint.folder import Checkpoint
 from exlkit.generation.drafts import DraftProposer, ModelProposer, NgramProposer
 from exlkit.generation.engine import Engine
 from exlkit.generation.generation_job import GenerationJob
@@ -22,8 +20,9 @@ from exlkit.generation.results import Result
 from exlkit.generation.status import Status
 from exlkit.generation.stream import Channel, Stream
 from exlkit.generation.worker import Worker
-from exlkit.loading.backend_choice import start_backend
-from exlkit.loading.info import ModelInfo, ModelName, open_model
+from exlkit.loading.backend_choice import start_backend, start_draft_backend
+from exlkit.loading.info import ModelInfo
+from exlkit.loading.opening import ModelName, open_model
 from exlkit.loading.settings import LoadKeywords, Settings
 from exlkit.text.tokenizer import Tokenizer
 from exlkit.util.errors import ExlkitError, error_context, short_repr
@@ -39,18 +38,18 @@ def load(model: ModelName = None, **settings: Unpack[LoadKeywords]) -> "Model":
     The keywords are listed in docs/python.md. An unknown one raises.
     """
     chosen = from_keywords(Settings, settings)
-    checkpoint, chat, info = open_model(model, chosen)
-    for warning in info.warnings:
+    opened = open_model(model, chosen)
+    checkpoint, chat = opened.checkpoint, opened.chat
+    for warning in opened.info.warnings:
         _log.warning("%s", warning)
-    checkpoint.tokens.encode("")  # a damaged tokenizer should fail here, not on the first prompt
-    backend, info = start_backend(checkpoint, info, chosen)
+    backend, info = start_backend(opened)
     _log.info(
         "%s, %s at %.2f bits a weight, on %s",
         *(info.architecture, info.format, info.bits_per_weight, backend.description),
     )
     _log.info("Context %d tokens; RoPE with %s", info.context, info.rope)
     try:
-        draft = None if chosen.draft_model is None else _start_draft(checkpoint, info, chosen)
+        draft = None if opened.draft is None else start_draft_backend(opened.draft, info)
     except BaseException:
         backend.close()
         raise
@@ -72,28 +71,6 @@ def load(model: ModelName = None, **settings: Unpack[LoadKeywords]) -> "Model":
         images=images,
     )
     return Model(info, requests, Worker(Engine(backend, chosen.reuse_prefix), draft))
-
-
-def _start_draft(main: Checkpoint, info: ModelInfo, chosen: Settings) -> Backend:
-    """It loads second, into whatever GPU memory the main model's plan has left."""
-    settings = Settings(
-        backend="exllamav2" if info.gpu_plan else "cpu",
-        context=info.context,
-        cache_tokens=info.cache_tokens,
-        cache_bits=chosen.cache_bits,
-        threads=chosen.threads,
-        progress=chosen.progress,
-    )
-    draft, _, draft_info = open_model(chosen.draft_model, settings)
-    for token in sorted(set(main.tokens.ids()) & set(draft.tokens.ids())):
-        ours, theirs = main.tokens.spelling(token), draft.tokens.spelling(token)
-        if ours != theirs and token not in main.tokens.special_ids | draft.tokens.special_ids:
-            raise ExlkitError(
-                f"draft_model has another tokenizer: its token {token} is {short_repr(theirs)}, "
-                "and the "
-                f"model's is {short_repr(ours)}. Choose a small model of the same family."
-            )
-    return start_backend(draft, draft_info, settings, beside=info.gpu_plan or ())[0]
 
 
 class Model:

@@ -15,7 +15,7 @@ import exlkit
 from exlkit.backends.cpu.machine import default_threads
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.internals import backend_of
-from exlkit.loading.info import find_model
+from exlkit.loading.opening import find_model
 from exlkit.util.progress import tracked
 from kernels_bench.footprint import measure_footprint
 from kernels_bench.machine import describe_versions, measure_bandwidth

@@ -71,7 +71,7 @@ def blocks(language):
 def tiny_world(tmp_path, monkeypatch):
     """A folder in which each model that the manual names is a tiny one."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("exlkit.loading.info.starter_folder", lambda progress: GPTQ)
+    monkeypatch.setattr("exlkit.loading.opening.starter_folder", lambda progress: GPTQ)
     for name in ("MODEL", "OWNER/NAME@4.0bpw"):
         shutil.copytree(GPTQ, name)
     for name in ("configs", "examples", "README.md"):

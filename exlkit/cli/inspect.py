@@ -9,7 +9,8 @@ from exlkit.backends.exllama.plan import size
 from exlkit.cli import flags
 from exlkit.cli.terminal import harmless
 from exlkit.loading.backend_choice import backends_here
-from exlkit.loading.info import ModelInfo, inspect
+from exlkit.loading.info import ModelInfo
+from exlkit.loading.inspection import inspect
 from exlkit.loading.settings import Settings
 from exlkit.util.errors import ExlkitError, problems_of
 

@@ -1,46 +1,65 @@
 """What a model is and how it will run, from its headers and configs alone."""
 
-import dataclasses
-import os
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Unpack
 
-from exlkit.backends.exllama.plan import GIB, NOT_PARALLEL, GpuShare, Planner
+from exlkit.backends.exllama.plan import GpuShare
 from exlkit.chat.formatter import ChatFormatter
 from exlkit.checkpoint.eos import eos_warnings
 from exlkit.checkpoint.folder import Checkpoint
-from exlkit.checkpoint.hub import find_folder
+from exlkit.checkpoint.vision import tower_names
 from exlkit.families.rope import Rope, with_overrides
 from exlkit.generation.options import READ_FROM_MODEL, sampling_defaults
-from exlkit.loading.settings import LoadKeywords, Settings
-from exlkit.quantize.starter import starter_folder
-from exlkit.util.keywords import from_keywords
-from exlkit.util.progress import ShowProgress, stderr_is_terminal
-
-ModelName = str | os.PathLike[str] | None
+from exlkit.loading.settings import Settings
 
 MAX_DEFAULT_CONTEXT = 8192
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ModelInfo:
-    """`sources` gives, for a field, the files or keywords that it came from."""
+    """What `inspect` returns, and what a loaded model has as `info`.
+
+    Attributes:
+        path: The folder that the files are in.
+        architecture: The model's class in transformers, such as "LlamaForCausalLM".
+        takes_images: Whether exlkit can give the model images.
+        format: "exl2", "gptq", "awq", "compressed-tensors" or "float".
+        bits_per_weight: The mean over the layers' linears, counting their scales and indexes.
+        weight_bytes: The size of the weights in the files, which is about their size in memory.
+        cache_bytes: The size of the cache of keys and values, at 16 bits.
+        layers: The number of decoder layers.
+        vocab_size: The number of logits in a row, which may exceed the tokenizer's tokens.
+        context: The most tokens that a prompt and its reply may have together.
+        cache_tokens: The size of the cache that all requests share.
+        rope: The position embedding, with any scaling that a keyword gave.
+        runs_on_cpu: False for a family that only exllamav2 knows.
+        token_names: How the vocabulary spells the BOS and EOS ids.
+        bos_token_id: The BOS token, whether or not prompts get one.
+        eos_token_ids: The ids that end a reply to a raw prompt.
+        chat_eos_token_ids: Those, and the token with which the template ends a turn.
+        chat_template: The Jinja text of the template, if the model has one.
+        sampling_defaults: The sampling options of a request that gives none.
+        warnings: What looks wrong in the files or the keywords, without stopping the load.
+        sources: For a field's name, the files or keywords that its value came from.
+        gpu_plan: Each GPU's share, where `gpu_split` was given or `load` has made a split.
+        adapters: The names of the LoRA adapters. One that was given no name is "default".
+    """
 
     path: str
     architecture: str
     takes_images: bool
-    format: str  # exl2, gptq, awq or float
-    bits_per_weight: float  # of the layers' linears, with their scales and indexes
-    weight_bytes: int  # in the files; about what they take in memory
-    cache_bytes: int  # at 16 bits
+    format: str
+    bits_per_weight: float
+    weight_bytes: int
+    cache_bytes: int
     layers: int
     vocab_size: int
     context: int
     cache_tokens: int
     rope: Rope
     runs_on_cpu: bool
-    token_names: dict[int, str]  # of the BOS and EOS ids
+    token_names: dict[int, str]
     bos_token_id: int | None
     eos_token_ids: list[int]
     chat_eos_token_ids: list[int]
@@ -48,46 +67,13 @@ class ModelInfo:
     sampling_defaults: dict[str, float]
     warnings: list[str]
     sources: dict[str, str]
-    gpu_plan: list[GpuShare] | None = None  # where a split was given, or made by `load`
+    gpu_plan: list[GpuShare] | None = None
+    adapters: list[str] = field(default_factory=list)
 
 
-def inspect(model: ModelName = None, **settings: Unpack[LoadKeywords]) -> ModelInfo:
-    """Describes a model as `load` would run it, and raises only if it cannot load."""
-    chosen = from_keywords(Settings, settings)
-    checkpoint, _, info = open_model(model, chosen)
-    if chosen.gpu_budgets is None:
-        return info
-    planner = Planner(checkpoint, chosen.cache_bits)
-    budgets = [int(gib * GIB) for gib in chosen.gpu_budgets]
-    obstacle = planner.parallel_obstacle(budgets) if chosen.tensor_parallel else None
-    arrange = planner.in_parallel if chosen.tensor_parallel and not obstacle else planner.by_layer
-    notices = [planner.formats.notice, obstacle and NOT_PARALLEL % obstacle]
-    return dataclasses.replace(
-        info,
-        gpu_plan=arrange(budgets, info.context, info.cache_tokens),
-        warnings=[*info.warnings, *filter(None, notices)],
-    )
-
-
-def shows_progress(settings: Settings) -> ShowProgress:
-    return stderr_is_terminal() if settings.progress is None else settings.progress
-
-
-def find_model(model: ModelName, progress: ShowProgress) -> Path:
-    return starter_folder(progress) if model is None else find_folder(model, progress is True)
-
-
-def open_model(model: ModelName, settings: Settings) -> tuple[Checkpoint, ChatFormatter, ModelInfo]:
-    folder = find_model(model, shows_progress(settings))
-    checkpoint = Checkpoint(folder)
-    if settings.backend == "cpu":
-        checkpoint.architecture.require_verified("The CPU backend")
-    chat = ChatFormatter(folder, checkpoint.tokens, settings.chat_template)
-    return checkpoint, chat, _describe(checkpoint, chat, settings)
-
-
-def _describe(checkpoint: Checkpoint, chat: ChatFormatter, settings: Settings) -> ModelInfo:
-    shape, weights = checkpoint.architecture, checkpoint.weights
+def describe(checkpoint: Checkpoint, chat: ChatFormatter, settings: Settings) -> ModelInfo:
+    """Settle what the files and the keywords together mean."""
+    decoder = checkpoint.decoder
     rope = with_overrides(
         checkpoint.rope,
         scale=settings.rope_scale,
@@ -96,15 +82,72 @@ def _describe(checkpoint: Checkpoint, chat: ChatFormatter, settings: Settings) -
     )
     context = settings.context or _default_context(rope, settings)
     cache_tokens = settings.cache_tokens or context
+    values_per_token = 2 * len(decoder.layers) * decoder.kv_heads * decoder.head_dim
     eos_ids = {token for ids in checkpoint.eos_by_file.values() for token in ids}
-    end_of_turn = set() if chat.end_of_turn is None else {chat.end_of_turn}
+    chat_eos_ids = eos_ids if chat.end_of_turn is None else eos_ids | {chat.end_of_turn}
     defaults, sampling_warnings = sampling_defaults(checkpoint.generation_config)
+    return ModelInfo(
+        path=str(checkpoint.folder),
+        architecture=_class_name(checkpoint),
+        takes_images=checkpoint.vision is not None,
+        format=checkpoint.weights.format,
+        bits_per_weight=round(checkpoint.weights.bits_per_weight, 2),
+        weight_bytes=_weight_bytes(checkpoint),
+        cache_bytes=2 * values_per_token * cache_tokens,
+        layers=len(decoder.layers),
+        vocab_size=decoder.vocab_size,
+        context=context,
+        cache_tokens=cache_tokens,
+        rope=rope,
+        runs_on_cpu=decoder.is_verified,
+        token_names=_token_names(checkpoint, [checkpoint.tokens.bos_id, *sorted(chat_eos_ids)]),
+        bos_token_id=checkpoint.tokens.bos_id,
+        eos_token_ids=sorted(eos_ids),
+        chat_eos_token_ids=sorted(chat_eos_ids),
+        chat_template=chat.text,
+        sampling_defaults=defaults,
+        warnings=[*sampling_warnings, *_warnings(checkpoint, chat, rope, context)],
+        sources=_sources(checkpoint, chat, settings),
+        adapters=list(settings.adapter_locations),
+    )
 
-    warnings = weights.warnings() + sampling_warnings
-    warnings += eos_warnings(checkpoint.eos_by_file, checkpoint.tokens, shape.vocab_size)
-    if not shape.is_verified:
+
+def _class_name(checkpoint: Checkpoint) -> str:
+    """Return the class of the whole model, which for one with images is not the decoder's."""
+    if checkpoint.vision is not None:
+        return checkpoint.vision.name
+    return checkpoint.text_only_class or checkpoint.decoder.name
+
+
+def _weight_bytes(checkpoint: Checkpoint) -> int:
+    """Return the size of the stored tensors, less those of a vision tower that is never run."""
+    entries = checkpoint.weights.tensors.entries
+    skipped = set(tower_names(entries)) if checkpoint.text_only_class else set()
+    return sum(entry.nbytes for name, entry in entries.items() if name not in skipped)
+
+
+def _default_context(rope: Rope, settings: Settings) -> int:
+    # At their scaled length, these two would give a short prompt the frequencies of a long one.
+    length = rope.unscaled_length if rope.kind in ("dynamic", "longrope") else rope.scaled_length
+    return min(length, MAX_DEFAULT_CONTEXT, settings.cache_tokens or length)
+
+
+def _token_names(checkpoint: Checkpoint, token_ids: Iterable[int | None]) -> dict[int, str]:
+    names = {}
+    for token in token_ids:
+        if token is not None and (spelling := checkpoint.tokens.spelling(token)):
+            names[token] = spelling
+    return names
+
+
+def _warnings(checkpoint: Checkpoint, chat: ChatFormatter, rope: Rope, context: int) -> list[str]:
+    decoder = checkpoint.decoder
+    warnings = checkpoint.weights.warnings()
+    warnings += eos_warnings(checkpoint.eos_by_file, checkpoint.tokens, decoder.vocab_size)
+    if not decoder.is_verified:
         warnings.append(
-            f"exlkit has not verified {shape.name}. It runs on GPUs only, as exllamav2 defines it."
+            f"exlkit has not verified {decoder.name}. "
+            "It runs on GPUs only, as exllamav2 defines it."
         )
     if chat.problem:
         warnings.append(chat.problem)
@@ -113,63 +156,50 @@ def _describe(checkpoint: Checkpoint, chat: ChatFormatter, settings: Settings) -
             f"A context of {context} is past the {rope.scaled_length} tokens that the model's RoPE "
             f"covers ({rope}), and text there may be poor. rope_yarn or rope_scale extends it."
         )
-    return ModelInfo(
-        path=str(checkpoint.folder),
-        architecture=checkpoint.vision.name if checkpoint.vision else shape.name,
-        takes_images=checkpoint.vision is not None,
-        format=weights.format,
-        bits_per_weight=round(weights.bits_per_weight, 2),
-        weight_bytes=sum(entry.nbytes for entry in weights.tensors.entries.values()),
-        cache_bytes=4 * shape.layers * shape.kv_heads * shape.head_dim * cache_tokens,
-        layers=shape.layers,
-        vocab_size=shape.vocab_size,
-        context=context,
-        cache_tokens=cache_tokens,
-        rope=rope,
-        runs_on_cpu=shape.is_verified,
-        token_names={
-            token: name
-            for token in (checkpoint.tokens.bos_id, *sorted(eos_ids | end_of_turn))
-            if token is not None and (name := checkpoint.tokens.spelling(token))
-        },
-        bos_token_id=checkpoint.tokens.bos_id,
-        eos_token_ids=sorted(eos_ids),
-        chat_eos_token_ids=sorted(eos_ids | end_of_turn),
-        chat_template=chat.text,
-        sampling_defaults=defaults,
-        warnings=warnings,
-        sources=_sources(checkpoint, chat, settings),
-    )
-
-
-def _default_context(rope: Rope, settings: Settings) -> int:
-    # These two would give every short prompt the frequencies of a long one.
-    length = rope.unscaled_length if rope.kind in ("dynamic", "longrope") else rope.scaled_length
-    return min(length, MAX_DEFAULT_CONTEXT, settings.cache_tokens or length)
+    return warnings
 
 
 def _sources(checkpoint: Checkpoint, chat: ChatFormatter, settings: Settings) -> dict[str, str]:
-    tokens, generation = checkpoint.tokens, checkpoint.generation_config
-    overrides = ("rope_scale", "rope_yarn", "rope_alpha")
-    naming_bos = (one.source for one in (tokens.config, tokens.token_map) if one.has("bos_token"))
-    bos_file = next(naming_bos, tokens.vocabulary.source)
-    sets_sampling = (
-        any(map(generation.has, READ_FROM_MODEL)) or generation.get("do_sample") is False
-    )
-    weight_files = {entry.path.name for entry in checkpoint.weights.tensors.entries.values()}
+    """Return the files or keywords behind each field that has any."""
+    rope_keywords = [
+        name for name in ("rope_scale", "rope_yarn", "rope_alpha") if getattr(settings, name)
+    ]
     sources: dict[str, list[str | None]] = {
         "architecture": ["config.json"],
-        "format": [
-            min(weight_files) + " and its other shards" * (len(weight_files) > 1),
-            checkpoint.weights.settings.source,
-        ],
-        "rope": ["config.json", *(name for name in overrides if getattr(settings, name))],
+        "format": [_weights_source(checkpoint), checkpoint.weights.settings.source],
+        "rope": ["config.json", *rope_keywords],
         "context": ["context" if settings.context else "config.json"],
-        "bos_token_id": [None if tokens.bos_id is None else Path(bos_file).name],
+        "bos_token_id": [_bos_source(checkpoint)],
         "eos_token_ids": [*checkpoint.eos_by_file],
         "chat_eos_token_ids": [*checkpoint.eos_by_file, chat.source],
         "chat_template": [chat.source],
-        "sampling_defaults": [generation.file_name if sets_sampling else "exlkit's own"],
+        "sampling_defaults": [_sampling_source(checkpoint)],
     }
-    joined = {key: ", ".join(dict.fromkeys(filter(None, names))) for key, names in sources.items()}
-    return {key: names for key, names in joined.items() if names}
+    joined = {}
+    for field_name, names in sources.items():
+        distinct_names = dict.fromkeys(name for name in names if name)
+        if distinct_names:
+            joined[field_name] = ", ".join(distinct_names)
+    return joined
+
+
+def _weights_source(checkpoint: Checkpoint) -> str:
+    files = {entry.path.name for entry in checkpoint.weights.tensors.entries.values()}
+    return f"{min(files)} and its other shards" if len(files) > 1 else min(files)
+
+
+def _bos_source(checkpoint: Checkpoint) -> str | None:
+    tokens = checkpoint.tokens
+    if tokens.bos_id is None:
+        return None
+    for file in (tokens.config, tokens.token_map):
+        if file.has("bos_token"):
+            return file.file_name
+    return Path(tokens.vocabulary.source).name
+
+
+def _sampling_source(checkpoint: Checkpoint) -> str:
+    generation = checkpoint.generation_config
+    if any(map(generation.has, READ_FROM_MODEL)) or generation.get("do_sample") is False:
+        return generation.file_name
+    return "exlkit's own"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +19,13 @@ from exlkit.util.keywords import (
     one_of,
     require,
 )
-from exlkit.util.progress import ShowProgress
+from exlkit.util.progress import ShowProgress, stderr_is_terminal
+
+DEFAULT_ADAPTER = "default"  # the name of an adapter that is given none
+
+Location = str | os.PathLike[str]  # a folder or a hub name
+
+_NAMED_ADAPTER = re.compile(r"(?P<name>[^=/\\]+)=(?P<location>.+)")
 
 
 def _accept_text_or_path(value: Any) -> str | Path:
@@ -33,10 +40,37 @@ def _accept_table(value: Any) -> dict[str, Any]:
 
 def _accept_split(value: Any) -> str | tuple[float, ...]:
     if isinstance(value, str):
-        return value if value == "auto" else _accept_split([float(x) for x in value.split(",")])
-    gibs = tuple(map(_GIB.accept, value if isinstance(value, list | tuple) else [value]))
-    require(any(gibs))
-    return gibs
+        if value == "auto":
+            return value
+        value = [float(part) for part in value.split(",")]
+    if not isinstance(value, list | tuple):
+        value = [value]
+    budgets = tuple(map(_GIB.accept, value))
+    require(any(budgets))
+    return budgets
+
+
+def _accept_lora(value: Any) -> str | Path | dict[str, str | Path]:
+    """Accept one adapter, a table of them by name, or the list that a repeated flag makes."""
+    if isinstance(value, list):
+        return _adapters_from_flags(value)
+    if not isinstance(value, Mapping):
+        return _accept_text_or_path(value)
+    require(all(isinstance(name, str) and name for name in value))
+    return {name: _accept_text_or_path(location) for name, location in value.items()}
+
+
+def _adapters_from_flags(flags: list[Any]) -> str | Path | dict[str, str | Path]:
+    """Read one PATH, or any number of NAME=PATH. An existing folder is a PATH, even with a =."""
+    named: dict[str, str | Path] = {}
+    for flag in map(_accept_text_or_path, flags):
+        match = _NAMED_ADAPTER.fullmatch(str(flag))
+        if match is None or os.path.lexists(flag):
+            require(len(flags) == 1)
+            return flag
+        require(match["name"] not in named)
+        named[match["name"]] = match["location"]
+    return named
 
 
 def _accept_progress(value: Any) -> Any:
@@ -53,12 +87,19 @@ _TOKENS = integer(2, 1 << 24)
 _FACTOR = number("a number from 0.01 to 10000", lambda value: 0.01 <= value <= 10000)
 _TABLE = ValueType("a table, or a JSON object", _accept_table, json.loads, "JSON")
 _MODEL = ValueType("a folder or a hub name", _accept_text_or_path, str, "MODEL")
+_LORA = ValueType(
+    "one adapter's folder or hub name, or several, each with a name of its own (NAME=PATH)",
+    _accept_lora,
+    str,
+    "[NAME=]PATH",
+    repeats=True,
+)
 _TEMPLATE = ValueType("Jinja text, or the path of a file of it", _accept_text_or_path, str, "FILE")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Settings:
-    """One left as None keeps the checkpoint's value, or takes the default."""
+    """The checked keywords of `load`. One that is None takes the checkpoint's value."""
 
     backend: str = keyword(
         one_of("auto", "cpu", "exllamav2"), "what runs the model (auto)", default="auto"
@@ -80,6 +121,9 @@ class Settings:
     chat_template: str | Path | None = keyword(_TEMPLATE, "use this template, not the model's")
     ngram_draft: bool = keyword(SWITCH, "draft tokens from repeats in the context", default=False)
     draft_model: str | Path | None = keyword(_MODEL, "draft tokens with this smaller model")
+    lora: Location | Mapping[str, Location] | None = keyword(
+        _LORA, "a LoRA adapter for every request, or named ones that a request can choose"
+    )
     image_options: Mapping[str, Any] | None = keyword(
         _TABLE, "settings for the image processor, such as max_pixels"
     )
@@ -91,18 +135,36 @@ class Settings:
     progress: ShowProgress | None = keyword(_PROGRESS, "show progress bars (on a terminal)")
 
     @property
+    def show_progress(self) -> ShowProgress:
+        """`progress`, which by default is on where a terminal would show it."""
+        return stderr_is_terminal() if self.progress is None else self.progress
+
+    @property
+    def adapter_locations(self) -> Mapping[str, Location]:
+        """The folder or hub name of each adapter, by its name."""
+        if self.lora is None:
+            return {}
+        return self.lora if isinstance(self.lora, Mapping) else {DEFAULT_ADAPTER: self.lora}
+
+    @property
+    def default_adapter(self) -> str | None:
+        """The adapter of a request that names none. Among named adapters there is no default."""
+        return None if self.lora is None or isinstance(self.lora, Mapping) else DEFAULT_ADAPTER
+
+    @property
     def gpu_budgets(self) -> Sequence[float] | None:
+        """The GiB that may be used on each GPU, or None if whatever is free may be."""
         return None if isinstance(self.gpu_split, str) else self.gpu_split
 
     @property
     def gpu_only(self) -> str | None:
-        """The first keyword given that means nothing on a CPU."""
-        given = {
+        """The first keyword that was given and that means nothing on a CPU."""
+        values = {
             "gpu_split": self.gpu_budgets,
             "tensor_parallel": self.tensor_parallel,
             "cache_bits": self.cache_bits != 16,
         }
-        return next((name for name, value in given.items() if value), None)
+        return next((name for name, value in values.items() if value), None)
 
     def __post_init__(self) -> None:
         check_keywords(self)
@@ -136,6 +198,7 @@ class LoadKeywords(TypedDict, total=False):
     chat_template: str | Path | None
     ngram_draft: bool
     draft_model: str | Path | None
+    lora: Location | Mapping[str, Location] | None
     image_options: Mapping[str, Any] | None
     threads: int | None
     quantize_head: bool

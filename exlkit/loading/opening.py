@@ -1,0 +1,109 @@
+"""Opens and checks everything that `load` is given, without reading any weights."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from exlkit.chat.formatter import ChatFormatter
+from exlkit.checkpoint.adapters import Adapter
+from exlkit.checkpoint.folder import Checkpoint
+from exlkit.checkpoint.hub import find_folder
+from exlkit.families.registry import require_verified
+from exlkit.loading.info import ModelInfo, describe
+from exlkit.loading.settings import Settings
+from exlkit.quantize.starter import starter_folder
+from exlkit.text.table import TokenTable
+from exlkit.util.errors import CheckpointError, error_context, errors_as, short_repr
+from exlkit.util.progress import ShowProgress
+
+ModelName = str | os.PathLike[str] | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class OpenedModel:
+    """A model that has passed every check that needs no weights, and is ready for a backend."""
+
+    checkpoint: Checkpoint
+    settings: Settings
+    chat: ChatFormatter
+    info: ModelInfo
+    adapters: Mapping[str, Adapter]
+    draft: "OpenedModel | None"
+
+    def rope_frequencies(self) -> list[tuple[NDArray[np.float64], float]]:
+        """Return the frequencies of each of the model's RoPEs, with the user's scaling applied."""
+        ropes = (self.info.rope, *self.checkpoint.ropes[1:])
+        return [rope.frequencies(self.info.context) for rope in ropes]
+
+
+def find_model(model: ModelName, progress: ShowProgress) -> Path:
+    """Return a model's folder, downloading it, or making the starter model, if need be."""
+    if model is None:
+        return starter_folder(progress)
+    return find_folder(model, progress is True)
+
+
+def open_model(model: ModelName, settings: Settings) -> OpenedModel:
+    """Open a model with its adapters and its draft model. `load` and `inspect` both start here."""
+    folder = find_model(model, settings.show_progress)
+    checkpoint = Checkpoint(folder)
+    if settings.backend == "cpu":
+        require_verified(checkpoint.decoder, "The CPU backend")
+    with errors_as(CheckpointError):
+        # The encoder is built on first use, and a damaged one should not wait for a prompt.
+        checkpoint.tokens.encode("")
+    chat = ChatFormatter(folder, checkpoint.tokens, settings.chat_template)
+    adapters = _open_adapters(checkpoint, settings)
+    info = describe(checkpoint, chat, settings)
+    draft = None
+    if settings.draft_model is not None:
+        draft = _open_draft(checkpoint, info, settings)
+    return OpenedModel(
+        checkpoint=checkpoint,
+        settings=settings,
+        chat=chat,
+        info=info,
+        adapters=adapters,
+        draft=draft,
+    )
+
+
+def _open_adapters(checkpoint: Checkpoint, settings: Settings) -> dict[str, Adapter]:
+    adapters = {}
+    for name, location in settings.adapter_locations.items():
+        with error_context("lora"):
+            folder = find_model(location, settings.show_progress)
+        adapters[name] = Adapter(folder, checkpoint.decoder)
+    return adapters
+
+
+def _open_draft(main: Checkpoint, info: ModelInfo, settings: Settings) -> OpenedModel:
+    """Open the draft model, which takes the main model's context and none of its overrides."""
+    draft_settings = Settings(
+        backend=settings.backend,
+        context=info.context,
+        cache_tokens=info.cache_tokens,
+        cache_bits=settings.cache_bits,
+        threads=settings.threads,
+        progress=settings.progress,
+    )
+    with error_context("draft_model"):
+        draft = open_model(settings.draft_model, draft_settings)
+    _require_same_tokens(main.tokens, draft.checkpoint.tokens)
+    return draft
+
+
+def _require_same_tokens(main: TokenTable, draft: TokenTable) -> None:
+    """Raise unless the ids that both models have mean the same, special tokens aside."""
+    shared_ids = set(main.ids()) & set(draft.ids())
+    for token in sorted(shared_ids - main.special_ids - draft.special_ids):
+        if main.spelling(token) != draft.spelling(token):
+            raise CheckpointError(
+                f"draft_model has another tokenizer: its token {token} is "
+                f"{short_repr(draft.spelling(token))}, and the model's is "
+                f"{short_repr(main.spelling(token))}. Choose a small model of the same family."
+            )
