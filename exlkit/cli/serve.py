@@ -11,7 +11,7 @@ from exlkit.generation.options import Options
 from exlkit.internals import requests_of
 from exlkit.loading.settings import Settings
 from exlkit.model import load
-from exlkit.server.guards import Policy, is_loopback
+from exlkit.server.access import Policy, is_loopback
 from exlkit.util.errors import ExlkitError
 from exlkit.util.extras import import_extra
 from exlkit.util.keywords import integer

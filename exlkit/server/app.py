@@ -17,10 +17,10 @@ from exlkit.generation.options import CONSTRAINTS
 from exlkit.generation.stream import Stream
 from exlkit.internals import requests_of, worker_of
 from exlkit.model import Model
+from exlkit.server.access import Policy, read_json
 from exlkit.server.choices import Choice
 from exlkit.server.errors import HttpError
-from exlkit.server.guards import Policy, read_json
-from exlkit.server.parsing import Order, parse_chat, parse_completion
+from exlkit.server.requests import Order, parse_chat, parse_completion
 from exlkit.server.responses import Answer
 from exlkit.util.errors import ExlkitError
 

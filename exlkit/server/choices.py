@@ -8,7 +8,7 @@ from exlkit.chat.tools import CLOSE, OPEN, CallParser, Json, Style
 from exlkit.generation.results import Result, TokenLogprob
 from exlkit.generation.stream import Stream
 from exlkit.server.errors import HttpError
-from exlkit.server.parsing import Order
+from exlkit.server.requests import Order
 from exlkit.text.table import TokenTable
 from exlkit.util.errors import ExlkitError
 

@@ -11,7 +11,7 @@ from typing import Any
 from exlkit.chat.tools import Json
 from exlkit.server.choices import Choice, Piece
 from exlkit.server.errors import HttpError
-from exlkit.server.parsing import Order
+from exlkit.server.requests import Order
 
 Send = Callable[[MutableMapping[str, Any]], Awaitable[None]]
 Receive = Callable[[], Awaitable[MutableMapping[str, Any]]]

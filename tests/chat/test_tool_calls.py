@@ -7,7 +7,7 @@ from helpers import GPTQ, ROOT
 
 from exlkit.chat.formatter import ChatFormatter
 from exlkit.chat.tools import CallParser, Style
-from exlkit.server.parsing import parse_chat
+from exlkit.server.requests import parse_chat
 from exlkit.text.table import TokenTable
 
 FUNCTIONS = [{"name": "f"}, {"name": "g"}]

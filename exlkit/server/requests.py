@@ -9,7 +9,7 @@ from exlkit.chat import tools
 from exlkit.chat.messages import image_sources, normalize_message
 from exlkit.chat.tools import Json, Style
 from exlkit.generation.options import CONSTRAINTS
-from exlkit.server.guards import MAX_CHOICES
+from exlkit.server.access import MAX_CHOICES
 from exlkit.util.errors import ExlkitError, short_repr
 from exlkit.util.files import JsonObject
 
