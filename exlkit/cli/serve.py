@@ -8,10 +8,9 @@ from pathlib import Path
 
 from exlkit.cli import flags
 from exlkit.generation.options import Options
-from exlkit.internals import requests_of
 from exlkit.loading.settings import Settings
 from exlkit.model import load
-from exlkit.server.access import Policy, is_loopback
+from exlkit.server.access import AccessPolicy, is_loopback
 from exlkit.util.errors import ExlkitError
 from exlkit.util.extras import import_extra
 from exlkit.util.keywords import integer
@@ -37,16 +36,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--api-key", "--api_key", metavar="KEY", help="what clients must send (EXLKIT_API_KEY)")
     add("--no-auth", action="store_true", help="let anyone who can reach --host in, with no key")
     add(
-        *("--cors-origin", "--cors_origin"),
+        "--cors-origin",
+        "--cors_origin",
         action="append",
         default=[],
         metavar="ORIGIN",
         help="let web pages of this origin in; may be repeated",
     )
     add(
-        *("--max-queue", "--max_queue"),
+        "--max-queue",
+        "--max_queue",
         type=flags.flag_type(integer(1)),
-        default=Policy().max_queue,
+        default=128,
         metavar="N",
         help="most sequences running or waiting (%(default)s)",
     )
@@ -57,50 +58,67 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     values = flags.chosen_values(arguments)
-    settings, options = flags.pick(values, Settings), flags.pick(values, Options)
-    policy = _policy(arguments)
+    settings = flags.pick(values, Settings)
+    defaults = flags.pick(values, Options)
+    policy = _access_policy(arguments)
     for package in ("fastapi", "uvicorn"):
         import_extra(package, "exlkit serve", '".[server]"')
-    from exlkit.server.app import Service
     from exlkit.server.runner import serve
+    from exlkit.server.service import Service
 
     # The port is claimed first, so that a busy one is reported before a long load.
     with (
         _listen(arguments.host, arguments.port) as listener,
         load(values.get("model"), **settings) as model,
     ):
-        requests_of(model).options(options)
+        model.encode([0], **defaults)  # a default that is wrong for this model should fail now
         if model.info.chat_template is None:
             _log.warning("This model has no chat template, so only /v1/completions will work.")
-        given = values.get("model") or model.info.path
-        name = Path(given).resolve().name if Path(given).is_dir() else given
-        host, port = listener.getsockname()[:2]
-        address = f"[{host}]" if ":" in host else host
-        _log.info("Serving %s at http://%s:%d/v1", name, address, port)
-        serve(Service(model, name, policy, options), listener)
+        name = _served_name(values.get("model") or model.info.path)
+        _log.info("Serving %s at %s", name, _base_url(listener))
+        serve(Service(model, name, defaults, arguments.max_queue), policy, listener)
     return 0
 
 
-def _policy(arguments: argparse.Namespace) -> Policy:
-    key = (
-        os.environ.get("EXLKIT_API_KEY") or None if arguments.api_key is None else arguments.api_key
-    )
-    if key is not None and not key.strip():
-        raise ExlkitError("The API key is empty. Give a real one, or leave it out.")
-    if not is_loopback(arguments.host) and key is None and not arguments.no_auth:
+def _served_name(model: str) -> str:
+    """Return a folder's own name, or a hub name as it is."""
+    return Path(model).resolve().name if Path(model).is_dir() else model
+
+
+def _base_url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    address = f"[{host}]" if ":" in host else host
+    return f"http://{address}:{port}/v1"
+
+
+def _access_policy(arguments: argparse.Namespace) -> AccessPolicy:
+    api_key = _api_key(arguments)
+    if not is_loopback(arguments.host) and api_key is None and not arguments.no_auth:
         raise ExlkitError(
             f"--host {arguments.host} lets other machines in. Add --api-key KEY, or --no-auth if "
             "all of them are trusted."
         )
-    return Policy(
+    return AccessPolicy(
         is_loopback=is_loopback(arguments.host),
-        api_key=key and key.strip(),
+        api_key=api_key,
         origins=[origin.rstrip("/") for origin in arguments.cors_origin],
-        max_queue=arguments.max_queue,
     )
 
 
+def _api_key(arguments: argparse.Namespace) -> str | None:
+    """Return the key from the flag, or else from the environment, where empty means unset."""
+    api_key: str | None = arguments.api_key
+    if api_key is None:
+        api_key = os.environ.get("EXLKIT_API_KEY")
+        if not api_key:
+            return None
+    if not api_key.strip():
+        raise ExlkitError("The API key is empty. Give a real one, or leave it out.")
+    return api_key.strip()
+
+
 def _listen(host: str, port: int) -> socket.socket:
+    """Return a socket that listens on this address."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=1024)

@@ -1,136 +1,147 @@
-"""Follows one stream, and tells it as the pieces of an OpenAI choice."""
+"""Follows one stream, and writes it as an entry of a response's `choices`."""
 
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-from exlkit.chat.tools import CLOSE, OPEN, CallParser, Json, Style
+from exlkit.chat.tools import CLOSE, OPEN, CallParser, Style
 from exlkit.generation.results import Result, TokenLogprob
 from exlkit.generation.stream import Stream
-from exlkit.server.errors import HttpError
-from exlkit.server.requests import Order
-from exlkit.text.table import TokenTable
-from exlkit.util.errors import ExlkitError
+from exlkit.server.body import Json
+from exlkit.server.errors import shutting_down
+from exlkit.server.logprobs import LogprobWriter
+from exlkit.server.requests import CompletionRequest
+from exlkit.text.tokenizer import Tokenizer
 
-_REASONS = {"eos": "stop", "stop": "stop", "length": "length", "context": "length"}
+_FINISH_REASONS = {"eos": "stop", "stop": "stop", "length": "length", "context": "length"}
 
 
-@dataclass(slots=True)
-class Piece:
-    text: str = ""
-    calls: list[Json] = field(default_factory=list)
+@dataclass(slots=True, kw_only=True)
+class Delta:
+    """What a choice has gained since its last delta. Only the last has a finish reason."""
+
+    content: str = ""
+    tool_calls: list[Json] = field(default_factory=list)
     logprobs: list[TokenLogprob] = field(default_factory=list)
     finish_reason: str | None = None
 
+    @classmethod
+    def join(cls, deltas: Sequence["Delta"]) -> "Delta":
+        """Return all the deltas of a choice as one."""
+        return cls(
+            content="".join(delta.content for delta in deltas),
+            tool_calls=[call for delta in deltas for call in delta.tool_calls],
+            logprobs=[logprob for delta in deltas for logprob in delta.logprobs],
+            finish_reason=deltas[-1].finish_reason,
+        )
+
 
 class Choice:
+    """One reply to one prompt. `echo` is text to send before the reply."""
+
     def __init__(
-        self, index: int, stream: Stream, order: Order, style: Style, table: TokenTable, echo: str
+        self,
+        index: int,
+        stream: Stream,
+        request: CompletionRequest,
+        style: Style,
+        tokenizer: Tokenizer,
+        echo: str,
     ) -> None:
-        self.index, self.stream = index, stream
-        self._order, self._table, self._echo = order, table, echo
-        self._parser = CallParser(order.functions, style) if order.functions else None
+        self.index = index
+        self.stream = stream
+        self._request = request
+        self._echo = echo
+        self._logprob_writer = LogprobWriter(tokenizer)
+        self._parser = CallParser(request.functions, style) if request.functions else None
         # Where the tags are special tokens, they are missing from the text.
-        tags = {table.id_of(tag): tag for tag in (OPEN, CLOSE) if self._parser}
-        shows_all = order.options.get("decode_special_tokens")
-        self._hidden_tags = {
-            n: tag for n, tag in tags.items() if n in table.special_ids and not shows_all
-        }
-        self._calls_made = self._calls_told = self._text_offset = 0
-        self._has_role = False
+        self._hidden_tags: dict[int | None, str] = {}
+        if self._parser and not request.options.get("decode_special_tokens"):
+            for tag in (OPEN, CLOSE):
+                if tokenizer.token_to_id(tag) in tokenizer.special_token_ids:
+                    self._hidden_tags[tokenizer.token_to_id(tag)] = tag
+        self._calls_made = 0
+        self._calls_sent = 0
+        self._has_sent_role = False
 
     @property
     def result(self) -> Result:
         return self.stream.result
 
-    async def pieces(self) -> AsyncIterator[Piece]:
+    async def deltas(self) -> AsyncIterator[Delta]:
+        """Yield the choice as it is generated, and raise the error that ends it, if one does."""
         if self._echo:
-            yield Piece(self._echo)
-        try:
-            async for chunk in self.stream:
-                tags = "".join(self._hidden_tags.get(token, "") for token in chunk.token_ids)
-                piece = self._parse(chunk.text + tags, is_last=False)
-                piece.logprobs = chunk.logprobs or []
-                if piece.text or piece.calls or piece.logprobs:
-                    yield piece
-        except ExlkitError as error:
-            raise HttpError(500, str(error)) from error
-        last, reason = self._parse("", is_last=True), _REASONS.get(self.result.finish_reason)
-        if self._has_enough_calls or (self._calls_made and reason == "stop"):
-            reason = "tool_calls"
-        if reason is None:
-            raise HttpError(503, "The server is shutting down.")
-        last.finish_reason = reason
+            yield Delta(content=self._echo)
+        async for chunk in self.stream:
+            tags = "".join(self._hidden_tags.get(token, "") for token in chunk.token_ids)
+            delta = self._parse(chunk.text + tags, is_last=False)
+            delta.logprobs = chunk.logprobs or []
+            if delta.content or delta.tool_calls or delta.logprobs:
+                yield delta
+        last = self._parse("", is_last=True)
+        last.finish_reason = self._finish_reason()
         yield last
+
+    def as_json(self, delta: Delta) -> Json:
+        """Return the entry of `choices` for the next delta, or for all of them joined."""
+        entry: Json = {"index": self.index, "finish_reason": delta.finish_reason, "logprobs": None}
+        if not self._request.is_chat:
+            entry["text"] = delta.content
+        elif self._request.stream:
+            entry["delta"] = self._message_delta(delta)
+        else:
+            entry["message"] = _whole_message(delta)
+        if delta.logprobs and self._request.is_chat:
+            entry["logprobs"] = self._logprob_writer.for_chat(delta.logprobs)
+        elif delta.logprobs:
+            entry["logprobs"] = self._logprob_writer.for_completion(delta.logprobs)
+        return entry
+
+    def _message_delta(self, delta: Delta) -> Json:
+        message: Json = {}
+        if not self._has_sent_role:
+            message["role"] = "assistant"
+            if not delta.tool_calls:
+                message["content"] = ""
+            self._has_sent_role = True
+        if delta.content:
+            message["content"] = delta.content
+        if delta.tool_calls:
+            numbered_calls = enumerate(delta.tool_calls, self._calls_sent)
+            message["tool_calls"] = [{"index": index, **call} for index, call in numbered_calls]
+            self._calls_sent += len(delta.tool_calls)
+        return message
+
+    def _finish_reason(self) -> str:
+        reason = _FINISH_REASONS.get(self.result.finish_reason)
+        if self._has_enough_calls or (self._calls_made and reason == "stop"):
+            return "tool_calls"
+        if reason is None:  # nothing else cancels a stream that is still being read
+            raise shutting_down()
+        return reason
 
     @property
     def _has_enough_calls(self) -> bool:
-        return self._calls_made > 0 and not self._order.allows_parallel_calls
+        return self._calls_made > 0 and not self._request.allows_parallel_calls
 
-    def _parse(self, text: str, is_last: bool) -> Piece:
-        piece = Piece()
+    def _parse(self, text: str, is_last: bool) -> Delta:
+        delta = Delta()
         for part in self._parser.push(text, is_last) if self._parser else [text]:
             if self._has_enough_calls:
                 break
             if isinstance(part, str):
-                piece.text += part
+                delta.content += part
             else:
-                piece.calls.append(part)
+                delta.tool_calls.append(part)
                 self._calls_made += 1
         if self._has_enough_calls:
             self.stream.cancel()
-        return piece
+        return delta
 
-    def as_json(self, piece: Piece) -> Json:
-        """The next entry of `choices`: a delta when streaming, and otherwise the whole."""
-        entry: Json = {"index": self.index, "finish_reason": piece.finish_reason, "logprobs": None}
-        if piece.logprobs:
-            entry["logprobs"] = self._logprobs(piece.logprobs)
-        if not self._order.is_chat:
-            return entry | {"text": piece.text}
-        message: Json = {} if self._has_role else {"role": "assistant"}
-        self._has_role = True
-        if not self._order.streams:
-            message["content"] = None if piece.calls and not piece.text else piece.text
-            return entry | {
-                "message": message | ({"tool_calls": piece.calls} if piece.calls else {})
-            }
-        if piece.text or (message and not piece.calls):
-            message["content"] = piece.text
-        if piece.calls:
-            numbered = enumerate(piece.calls, self._calls_told)
-            message["tool_calls"] = [{"index": index, **call} for index, call in numbered]
-            self._calls_told += len(piece.calls)
-        return entry | {"delta": message}
 
-    def _logprobs(self, logprobs: Sequence[TokenLogprob]) -> Json:
-        def text(token: int) -> str:
-            return self._table.token_bytes(token).decode(errors="backslashreplace")
-
-        def described(token: int, logprob: float) -> dict[str, Any]:
-            return {
-                "token": text(token),
-                "logprob": logprob,
-                "bytes": list(self._table.token_bytes(token)),
-            }
-
-        if self._order.is_chat:
-            content = [
-                described(one.token_id, one.logprob)
-                | {"top_logprobs": [described(*pair) for pair in one.top.items()]}
-                for one in logprobs
-            ]
-            return {"content": content}
-        offsets = []
-        for one in logprobs:
-            offsets.append(self._text_offset)
-            # Each character has one byte that is not 10xxxxxx, wherever tokens divide it.
-            self._text_offset += sum(
-                byte >> 6 != 2 for byte in self._table.token_bytes(one.token_id)
-            )
-        return {
-            "tokens": [text(one.token_id) for one in logprobs],
-            "token_logprobs": [one.logprob for one in logprobs],
-            "top_logprobs": [{text(n): value for n, value in one.top.items()} for one in logprobs],
-            "text_offset": offsets,
-        }
+def _whole_message(delta: Delta) -> Json:
+    message: Json = {"role": "assistant", "content": delta.content}
+    if delta.tool_calls:
+        message["tool_calls"] = delta.tool_calls
+        if not delta.content:
+            message["content"] = None
+    return message

@@ -1,25 +1,42 @@
-"""Errors in OpenAI's shape."""
+"""Errors in OpenAI's shape, and the HTTP status of each class of error."""
 
 from typing import Any
 
-from exlkit.util.errors import ExlkitError, PromptTooLongError
+from exlkit.util.errors import BackendError, ExlkitError, PromptTooLongError
 
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 class HttpError(ExlkitError):
+    """An error that carries its HTTP status, and OpenAI's code for it where there is one."""
+
     def __init__(self, status: int, message: str, code: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.code = status, code
-
-    @classmethod
-    def of_request(cls, error: ExlkitError) -> "HttpError":
-        if isinstance(error, HttpError):
-            return error
-        code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else None
-        return cls(400, str(error), code)
+        self.status = status
+        self.code = code
 
     def body(self) -> dict[str, Any]:
-        usual = "server_error" if self.status >= 500 else "invalid_request_error"
-        kind = _TYPES.get(self.status, usual)
-        return {"error": {"message": str(self), "type": kind, "param": None, "code": self.code}}
+        if self.status >= 500:
+            error_type = "server_error"
+        else:
+            error_type = _ERROR_TYPES.get(self.status, "invalid_request_error")
+        error = {"message": str(self), "type": error_type, "param": None, "code": self.code}
+        return {"error": error}
+
+
+def as_http_error(error: Exception) -> HttpError:
+    """Return what to tell the client of an error. The status depends on its class alone."""
+    if isinstance(error, HttpError):
+        return error
+    if isinstance(error, PromptTooLongError):
+        return HttpError(400, str(error), "context_length_exceeded")
+    if isinstance(error, BackendError):
+        return HttpError(500, str(error))
+    if isinstance(error, ExlkitError):
+        # A broken chat template counts here too, since a client gains nothing by trying again.
+        return HttpError(400, str(error))
+    return HttpError(500, "The server failed. Its log has the cause.")
+
+
+def shutting_down() -> HttpError:
+    return HttpError(503, "The server is shutting down.")

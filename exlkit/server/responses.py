@@ -1,112 +1,107 @@
-"""Sends the answer to one order, whole or as server-sent events, as an ASGI response."""
+"""Sends the response to a completion request, whole or as server-sent events, through ASGI."""
 
 import asyncio
 import dataclasses
 import json
 import secrets
 import time
-from collections.abc import Awaitable, Callable, MutableMapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from exlkit.chat.tools import Json
-from exlkit.server.choices import Choice, Piece
-from exlkit.server.errors import HttpError
-from exlkit.server.requests import Order
+from starlette.types import Receive, Send
 
-Send = Callable[[MutableMapping[str, Any]], Awaitable[None]]
-Receive = Callable[[], Awaitable[MutableMapping[str, Any]]]
+from exlkit.server.body import Json
+from exlkit.server.choices import Choice, Delta
+from exlkit.server.errors import as_http_error
+from exlkit.server.requests import CompletionRequest
+from exlkit.util.errors import ExlkitError
 
 
-class Answer:
-    def __init__(self, order: Order, choices: Sequence[Choice], model_name: str) -> None:
-        self._order, self._choices = order, choices
-        kind = "chat.completion" + ".chunk" * order.streams if order.is_chat else "text_completion"
+class CompletionResponse:
+    def __init__(
+        self, request: CompletionRequest, choices: Sequence[Choice], model_name: str
+    ) -> None:
+        self._request = request
+        self._choices = choices
+        if request.is_chat:
+            id_prefix = "chatcmpl"
+            object_type = "chat.completion.chunk" if request.stream else "chat.completion"
+        else:
+            id_prefix = "cmpl"
+            object_type = "text_completion"
+        # The fields with which the body, or each event, begins.
         self._head = {
-            "id": f"{'chatcmpl' if order.is_chat else 'cmpl'}-{secrets.token_hex(12)}",
-            "object": kind,
+            "id": f"{id_prefix}-{secrets.token_hex(12)}",
+            "object": object_type,
             "created": int(time.time()),
             "model": model_name,
         }
 
     async def send(self, receive: Receive, send: Send) -> None:
-        """Returns early if the client goes. The body must have been read."""
-        work = asyncio.create_task(
-            (self._send_events if self._order.streams else self._send_whole)(send)
-        )
-        gone = asyncio.create_task(_disconnection(receive))
+        """Send it all, or return early if the client disconnects. The body must have been read."""
+        send_all = self._send_events if self._request.stream else self._send_whole
+        sending = asyncio.create_task(send_all(send))
+        disconnect = asyncio.create_task(_wait_for_disconnect(receive))
         try:
-            await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
-            if work.done():
-                work.result()
+            await asyncio.wait([sending, disconnect], return_when=asyncio.FIRST_COMPLETED)
+            if sending.done():
+                sending.result()
         finally:
-            work.cancel()
-            gone.cancel()
+            sending.cancel()
+            disconnect.cancel()
 
     async def _send_whole(self, send: Send) -> None:
         entries = []
-        try:
-            for choice in self._choices:
-                pieces = [piece async for piece in choice.pieces()]
-                whole = Piece(
-                    "".join(piece.text for piece in pieces),
-                    [call for piece in pieces for call in piece.calls],
-                    [one for piece in pieces for one in piece.logprobs],
-                    pieces[-1].finish_reason,
-                )
-                entries.append(choice.as_json(whole))
-            status, body = 200, self._head | {"choices": entries} | self._totals()
-        except HttpError as error:
-            status, body = error.status, error.body()
-        await _start(send, status, b"application/json")
+        for choice in self._choices:
+            deltas = [delta async for delta in choice.deltas()]
+            entries.append(choice.as_json(Delta.join(deltas)))
+        body = self._head | {"choices": entries} | self._totals()
+        await _send_headers(send, b"application/json")
         await send({"type": "http.response.body", "body": json.dumps(body).encode()})
 
     async def _send_events(self, send: Send) -> None:
-        async def event(data: Json) -> None:
+        async def send_event(data: Json) -> None:
             body = b"data: %s\n\n" % json.dumps(data).encode()
             await send({"type": "http.response.body", "body": body, "more_body": True})
 
         async def follow(choice: Choice) -> None:
-            async for piece in choice.pieces():
-                data = self._head | {"choices": [choice.as_json(piece)]}
-                if piece.finish_reason:
+            async for delta in choice.deltas():
+                data = self._head | {"choices": [choice.as_json(delta)]}
+                if delta.finish_reason:
                     data["timings"] = dataclasses.asdict(choice.result.metrics)
-                await event(data)
+                await send_event(data)
 
-        await _start(send, 200, b"text/event-stream")
+        await _send_headers(send, b"text/event-stream")
         try:
             async with asyncio.TaskGroup() as group:
                 for choice in self._choices:
                     group.create_task(follow(choice))
-            if self._order.reports_usage:
-                await event(self._head | {"choices": []} | self._totals())
-        except* HttpError as errors:
-            first = errors.exceptions[0]
-            assert isinstance(first, HttpError)
-            await event(first.body())
+            if self._request.include_usage:
+                await send_event(self._head | {"choices": []} | self._totals())
+        except* ExlkitError as errors:
+            await send_event(as_http_error(errors.exceptions[0]).body())
         await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
     def _totals(self) -> Json:
-        """A prompt counts once, however many choices it has. The timings are the first choice's."""
-        metrics = [choice.result.metrics for choice in self._choices]
-        each_prompt = metrics[:: self._order.copies]
-        prompt = sum(one.prompt_tokens for one in each_prompt)
-        generated = sum(one.generated_tokens for one in metrics)
+        """Return `usage`, in which each prompt counts once, and the first choice's `timings`."""
+        all_metrics = [choice.result.metrics for choice in self._choices]
+        prompt_metrics = all_metrics[:: self._request.n]
+        prompt_tokens = sum(metrics.prompt_tokens for metrics in prompt_metrics)
+        cached_tokens = sum(metrics.cached_tokens for metrics in prompt_metrics)
+        completion_tokens = sum(metrics.generated_tokens for metrics in all_metrics)
         usage = {
-            "prompt_tokens": prompt,
-            "completion_tokens": generated,
-            "total_tokens": prompt + generated,
-            "prompt_tokens_details": {
-                "cached_tokens": sum(one.cached_tokens for one in each_prompt)
-            },
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
         }
-        return {"usage": usage, "timings": dataclasses.asdict(metrics[0])}
+        return {"usage": usage, "timings": dataclasses.asdict(all_metrics[0])}
 
 
-async def _start(send: Send, status: int, content_type: bytes) -> None:
+async def _send_headers(send: Send, content_type: bytes) -> None:
     headers = [(b"content-type", content_type), (b"cache-control", b"no-cache")]
-    await send({"type": "http.response.start", "status": status, "headers": headers})
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
 
 
-async def _disconnection(receive: Receive) -> None:
+async def _wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

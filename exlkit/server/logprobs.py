@@ -1,0 +1,48 @@
+"""Writes log-probabilities in the two forms of OpenAI's routes."""
+
+from collections.abc import Sequence
+
+from exlkit.generation.results import TokenLogprob
+from exlkit.server.body import Json
+from exlkit.text.tokenizer import Tokenizer
+
+
+class LogprobWriter:
+    """Writes those of one choice, whose tokens it must be given in order."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._text_offset = 0
+
+    def for_chat(self, logprobs: Sequence[TokenLogprob]) -> Json:
+        return {"content": [self._chat_entry(logprob) for logprob in logprobs]}
+
+    def for_completion(self, logprobs: Sequence[TokenLogprob]) -> Json:
+        return {
+            "tokens": [self._text(logprob.token_id) for logprob in logprobs],
+            "token_logprobs": [logprob.logprob for logprob in logprobs],
+            "top_logprobs": [self._top_by_text(logprob) for logprob in logprobs],
+            "text_offset": [self._advance_offset(logprob.token_id) for logprob in logprobs],
+        }
+
+    def _chat_entry(self, logprob: TokenLogprob) -> Json:
+        top = [self._describe(token, value) for token, value in logprob.top.items()]
+        return self._describe(logprob.token_id, logprob.logprob) | {"top_logprobs": top}
+
+    def _describe(self, token: int, logprob: float) -> Json:
+        token_bytes = list(self._tokenizer.token_bytes(token))
+        return {"token": self._text(token), "logprob": logprob, "bytes": token_bytes}
+
+    def _top_by_text(self, logprob: TokenLogprob) -> dict[str, float]:
+        return {self._text(token): value for token, value in logprob.top.items()}
+
+    def _text(self, token: int) -> str:
+        return self._tokenizer.token_bytes(token).decode(errors="backslashreplace")
+
+    def _advance_offset(self, token: int) -> int:
+        """Return the offset in characters at which a token starts, and move past it."""
+        offset = self._text_offset
+        # Each character has one byte that is not 10xxxxxx, wherever tokens divide it.
+        first_bytes = [byte for byte in self._tokenizer.token_bytes(token) if byte >> 6 != 2]
+        self._text_offset += len(first_bytes)
+        return offset
