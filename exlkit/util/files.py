@@ -1,10 +1,15 @@
-"""Reads text and JSON files, with errors that name the file and the field."""
+"""Reads and writes text and JSON files, with errors that name the file and the field."""
 
+import errno
 import io
 import json
 import math
 import os
-from collections.abc import Mapping
+import secrets
+import stat
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -60,6 +65,46 @@ def unreadable(path: Path, error: Exception) -> ExlkitError:
     """Return the error to raise when the system refuses to read `path`."""
     reason = getattr(error, "strerror", None) or error
     return ExlkitError(f"Cannot read {path}: {reason}.")
+
+
+def unwritable(path: Path, error: Exception) -> ExlkitError:
+    """Return the error to raise when the system refuses to write `path`."""
+    reason = getattr(error, "strerror", None) or error
+    return ExlkitError(f"Cannot write {path}: {reason}.")
+
+
+@contextmanager
+def replace_file(path: Path) -> Iterator[BinaryIO]:
+    """Give a new file to write, which takes the place of `path` only if the block succeeds.
+
+    An existing file keeps its permissions, and a symbolic link keeps pointing at it.
+    """
+    target = Path(os.path.realpath(path))
+    # The name is short, so that it fits wherever the target's own name does.
+    staging = target.parent / f".exlkit-{secrets.token_hex(4)}"
+    try:
+        with staging.open("xb") as file:
+            if target.exists():
+                _copy_permissions(target, staging)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        staging.replace(target)
+    except OSError as error:
+        raise unwritable(path, error) from None
+    finally:
+        with suppress(OSError):
+            staging.unlink()
+
+
+def _copy_permissions(original: Path, replacement: Path) -> None:
+    if not os.access(original, os.W_OK):
+        raise PermissionError(errno.EACCES, "It is read-only")
+    status = original.stat()
+    if sys.platform != "win32":
+        with suppress(OSError):  # only root may give a file away
+            os.chown(replacement, status.st_uid, status.st_gid)
+    replacement.chmod(stat.S_IMODE(status.st_mode))
 
 
 def read_text(path: Path, limit: int = MAX_CONFIG_BYTES) -> str:

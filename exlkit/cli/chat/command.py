@@ -11,6 +11,7 @@ from exlkit.cli import flags, prompts
 from exlkit.cli.chat.conversation import Conversation, Messages
 from exlkit.cli.chat.display import reply_display
 from exlkit.cli.chat.reading import read_messages
+from exlkit.cli.option_values import read_option
 from exlkit.cli.terminal import follow, harmless
 from exlkit.generation.options import Options
 from exlkit.loading.settings import Settings
@@ -134,7 +135,7 @@ class _Session:
         elif name in fields:
             changed = {key: value for key, value in self._options.items() if key != name}
             if text:
-                changed[name] = flags.parse_value(name, fields[name].metadata["value_type"], text)
+                changed[name] = read_option(name, text)
             self._model.encode([0], **changed)  # checks the options against the model
             self._options = changed
         elif name:

@@ -1,0 +1,163 @@
+"""Reads an option's name and value as people, spreadsheets and pandas write them.
+
+Nothing here opens a file, so a batch's input cannot make exlkit read one.
+"""
+
+import ast
+import json
+import math
+import re
+from contextlib import suppress
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+from exlkit.generation.options import Options
+from exlkit.util.errors import RequestError, short_repr
+from exlkit.util.keywords import TEXT, ValueType, keyword_fields
+
+VALUE_TYPES: dict[str, ValueType] = {
+    field.name: field.metadata["value_type"] for field in keyword_fields(Options)
+}
+
+_TRUE = ("true", "on", "yes", "1", "1.0", "1,0")
+_FALSE = ("false", "off", "no", "0", "0.0", "0,0")
+# What pandas, R and Python write for a missing number.
+_MISSING = ("", "nan", "na", "n/a", "<na>", "none", "null")
+# Three digits after the mark may be decimals or thousands, depending on the writer's country.
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([.,' \xa0\u202f]\d{3})+")
+# Excel shows a number from here on with an exponent, and saves only the digits that it shows.
+_ROUNDED_BY_EXCEL = 10**11
+_EXACT_IN_A_FLOAT = 2**53
+# Python would join the items of ['a' 'b'], which is how NumPy prints an array, into one string.
+_NUMPY_ARRAY = re.compile(r"""\[\s*(?:'[^']*'|"[^"]*")\s+['"]""")
+
+
+def folded(name: str) -> str:
+    """Return a form of a name that is the same for `Max Tokens`, `max-tokens` and `maxTokens`."""
+    return re.sub(r"[\s_-]", "", name).lower()
+
+
+def read_option(
+    name: str, value: Any, *, is_json: bool = False, decimal_comma: bool = False
+) -> Any:
+    """Return an option's checked value from text or from JSON, or None where it is left blank.
+
+    `is_json` says that the writer could have used a list, so a string that looks like one is text.
+    `decimal_comma` says that the writer's decimal mark is a comma, so that 1,100 is 1.1.
+    Raises RequestError for a value that is wrong or could mean two things.
+    """
+    value_type = VALUE_TYPES[name]
+    if is_missing(value):
+        return None
+    if value_type.parse in (int, float, None) and isinstance(value, str | int | float):
+        return _read_scalar(name, value, decimal_comma)
+    if isinstance(value, str):
+        if is_json and value:
+            with suppress(ValueError, OverflowError):
+                return value_type.accept(value)
+        return _read_text(name, value)
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)  # pandas turns a column of token ids with gaps into floats
+    return _checked(name, value, value)
+
+
+def is_missing(value: Any) -> bool:
+    """Return whether a JSON value is null, or the NaN that pandas puts in its place."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def read_container(name: str, text: str) -> list[Any] | dict[Any, Any] | None:
+    """Return the list or table that the text spells in JSON or Python, or None if it is neither."""
+    text = text.strip()
+    if not text.startswith(("[", "{", "('", '("')):
+        return None
+    if _NUMPY_ARRAY.match(text):
+        raise RequestError(
+            f"{name} is {short_repr(text)}, which has no commas between its items. "
+            'Write a list like ["a", "b"].'
+        )
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            value = parse(text)
+            if isinstance(value, dict):
+                return value
+            if isinstance(value, list | tuple):
+                return list(value)
+    return None
+
+
+def _read_scalar(name: str, value: str | float, decimal_comma: bool) -> Any:
+    """Read a switch or a number."""
+    text = str(value).strip().lower()
+    if text in _MISSING:
+        return None
+    parse = VALUE_TYPES[name].parse
+    if parse is None:
+        if text not in _TRUE + _FALSE:
+            raise _invalid(name, value)
+        return text in _TRUE
+
+    is_whole = parse is int
+    if isinstance(value, str) and _THOUSANDS.fullmatch(text):
+        has_foreign_mark = "," in text and not decimal_comma
+        if is_whole or has_foreign_mark:
+            raise RequestError(
+                f"{name} is {short_repr(value)}, where the mark may set off thousands or decimals. "
+                "Write it without a thousands separator, and with a point before any decimals."
+            )
+    try:
+        number = Decimal(text.removesuffix("%").replace(",", "."))
+        if text.endswith("%") and not is_whole:
+            number /= 100
+    except (InvalidOperation, ArithmeticError):
+        raise _invalid(name, value) from None
+    if not number.is_finite() or number.adjusted() > 30:
+        raise _invalid(name, value)
+    if not is_whole:
+        return _checked(name, float(number), value)
+
+    if text.endswith("%") or number != number.to_integral_value():
+        raise _invalid(name, value)
+    if not text.lstrip("+-").isdecimal():
+        exact_below = _ROUNDED_BY_EXCEL if "e" in text else _EXACT_IN_A_FLOAT
+        if abs(number) >= exact_below:
+            raise RequestError(
+                f"{name} is {short_repr(value)}, which has lost its last digits. "
+                "Save that column as text or as whole numbers."
+            )
+    return _checked(name, int(number), value)
+
+
+def _read_text(name: str, text: str) -> Any:
+    """Read an option that takes text, a list or a table."""
+    value_type = VALUE_TYPES[name]
+    if not text:
+        return None
+    container = None if value_type.accept is TEXT.accept else read_container(name, text)
+    if container is not None:
+        # `[["a"]]` is no list of strings, so as a stop it is just text.
+        with suppress(ValueError, OverflowError):
+            return value_type.accept(container)
+    if name == "choices" and re.search(r"[,;|\n]", text):
+        raise RequestError(
+            f"choices is {short_repr(text)}, which may be one choice or several. "
+            'Write a list like ["yes", "no"].'
+        )
+    if value_type.repeats and value_type.parse is not None:
+        try:
+            return _checked(name, [value_type.parse(text)], text)
+        except ValueError:
+            raise _invalid(name, text) from None
+    return _checked(name, text, text)
+
+
+def _checked(name: str, value: Any, as_written: Any) -> Any:
+    try:
+        return VALUE_TYPES[name].accept(value)
+    except (ValueError, OverflowError):
+        raise _invalid(name, as_written) from None
+
+
+def _invalid(name: str, as_written: Any) -> RequestError:
+    expected = VALUE_TYPES[name].expected
+    return RequestError(f"{name} is {short_repr(as_written)}, and should be {expected}.")
