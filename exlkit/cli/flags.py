@@ -7,16 +7,17 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
+from exlkit.cli import file_values
 from exlkit.generation.options import CONSTRAINTS, Options
 from exlkit.loading.settings import Settings
-from exlkit.util.errors import ExlkitError, did_you_mean, error_context, short_repr
+from exlkit.util.errors import ExlkitError, did_you_mean, error_context
 from exlkit.util.files import read_text
 from exlkit.util.keywords import SWITCH, TEXT, ValueType, keyword_fields, keyword_names
 
 MODEL_HELP = "a folder, or a hub name with an optional @revision"
 
 # The keys that a config may hold beside the keywords of `load` and of a request.
-_COMMAND_KEYS = {"model": TEXT, "system": TEXT, "raw": SWITCH}
+_COMMAND_KEYS = {"model": TEXT, "system": TEXT, "system_file": TEXT, "raw": SWITCH}
 _PATH_KEYS = ("model", "draft_model", "chat_template", "llama_bench")
 # Keys that cannot stand together. Setting one removes these from the configs that came before.
 _CONFLICTING_KEYS = {
@@ -64,24 +65,19 @@ def _flag_behaviour(value_type: ValueType) -> dict[str, Any]:
     }
 
 
-def parse_value(name: str, kind: ValueType, text: str) -> Any:
-    """A keyword's value from text that someone typed, in a chat or a spreadsheet."""
-    switches = {"true": True, "on": True, "yes": True, "false": False, "off": False, "no": False}
-    try:
-        value = kind.parse(text) if kind.parse else switches[text.lower()]
-    except (KeyError, ValueError):
-        raise ExlkitError(f"{name} is {short_repr(text)}, and should be {kind.expected}.") from None
-    return kind.check(name, [value] if kind.repeats else value)
-
-
 def flag_type(value_type: ValueType) -> Callable[[str], Any]:
     """Return the function with which argparse parses and checks a flag's text."""
 
     def parse(text: str) -> Any:
         assert value_type.parse is not None
         try:
-            value = value_type.parse(text)
+            if file_values.may_name_file(value_type):
+                value = file_values.text_or_file(value_type, text)
+            else:
+                value = value_type.parse(text)
             value_type.accept([value] if value_type.repeats else value)
+        except ExlkitError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
         except (ValueError, OverflowError):
             raise argparse.ArgumentTypeError(f"{text!r} should be {value_type.expected}") from None
         return value
@@ -112,7 +108,10 @@ def read_toml(path: Path, known_keys: Collection[str]) -> dict[str, Any]:
     try:
         table = tomllib.loads(read_text(path))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise ExlkitError(f"{path} is not valid TOML: {error}.") from None
+        message = f"{path} is not valid TOML: {error}."
+        if "Unescaped" in message or "hex value" in message:
+            message += " Put single quotes around a Windows path or a regular expression."
+        raise ExlkitError(message) from None
     values = {key.replace("-", "_"): value for key, value in table.items()}
     with error_context(path):
         if len(values) < len(table):
@@ -133,9 +132,26 @@ def read_config(path: Path) -> dict[str, Any]:
         for key, value_type in _COMMAND_KEYS.items():
             if key in values:
                 value_type.check(key, values[key])
+        _read_named_files(values, path.parent)
         pick(values, Settings)
         pick(values, Options)
     return with_paths_beside(path, values)
+
+
+def _read_named_files(values: dict[str, Any], folder: Path) -> None:
+    """Replace each of a config's values that names a file with the text of that file."""
+    for field in keyword_fields(Options):
+        value_type = field.metadata["value_type"]
+        value = values.get(field.name)
+        if isinstance(value, str) and file_values.may_name_file(value_type):
+            with error_context(field.name):
+                values[field.name] = file_values.text_or_file(value_type, value, folder)
+    if "system" in values:
+        if "system_file" in values:
+            raise ExlkitError("system and system_file each give the system message. Remove one.")
+        file_values.warn_if_system_names_file(values["system"], "system_file", folder)
+    elif "system_file" in values:
+        values["system"] = file_values.read_system_file(values.pop("system_file"), folder)
 
 
 def with_paths_beside(config: Path, values: dict[str, Any]) -> dict[str, Any]:
@@ -145,7 +161,7 @@ def with_paths_beside(config: Path, values: dict[str, Any]) -> dict[str, Any]:
     """
     resolved = dict(values)
     for key in values.keys() & _PATH_KEYS:
-        path = config.parent / values[key]
+        path = config.parent / os.path.expanduser(values[key])  # noqa: PTH111
         if os.path.lexists(path):
             resolved[key] = str(path)
     return resolved

@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
     settings = flags.pick(values, Settings)
     options = flags.pick(values, Options)
     prompts.check_raw(values)
-    text = _read_stdin() if arguments.prompt == "-" else _as_utf8(arguments.prompt)
+    text = _read_stdin() if arguments.prompt == "-" else prompts.as_utf8(arguments.prompt)
 
     with load(values.get("model"), **settings) as model:
         prompt = prompts.as_prompt(model, text, values, arguments.image)
@@ -46,11 +46,6 @@ def run(arguments: argparse.Namespace) -> int:
         result = follow(stream, (lambda _: None) if arguments.json else write_reply)
         _report(result, arguments)
     return INTERRUPTED if result.finish_reason == "cancelled" else 0
-
-
-def _as_utf8(argument: str) -> str:
-    """Decode as UTF-8 the bytes of an argument that an ASCII locale left undecoded."""
-    return argument.encode(errors="surrogateescape").decode(errors="surrogateescape")
 
 
 def _read_stdin() -> str:

@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from exlkit.cli.parser import Parser
 from exlkit.cli.terminal import harmless
 from exlkit.util.errors import ExlkitError
 
@@ -63,11 +64,10 @@ def build_parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
 
     The other commands are listed but not imported, which keeps the start quick.
     """
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="exlkit",
         description="Stream text from GPTQ and EXL2 models.",
         epilog='example: exlkit generate "Why is the sky blue?"',
-        allow_abbrev=False,
     )
     parser.add_argument("--version", action=_PrintVersion, nargs=0, help="print the version")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -76,7 +76,6 @@ def build_parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
             name,
             help=summary,
             formatter_class=argparse.RawDescriptionHelpFormatter,
-            allow_abbrev=False,  # or each new flag could break someone's abbreviation
         )
         if name in arguments[:1]:
             module = importlib.import_module(_PACKAGED_COMMANDS.get(name, f"exlkit.cli.{name}"))

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from exlkit.chat.messages import join_content
-from exlkit.cli import flags
+from exlkit.cli import file_values, flags
 from exlkit.generation.options import Options
 from exlkit.generation.requests import Prompt
 from exlkit.loading.settings import Settings
 from exlkit.model import Model
-from exlkit.util.errors import ExlkitError
+from exlkit.util.errors import RequestError
 from exlkit.util.keywords import integer
 
 
@@ -22,7 +22,14 @@ def add_arguments(parser: argparse.ArgumentParser, can_be_raw: bool = True) -> N
             action=argparse.BooleanOptionalAction,
             help="continue the prompt as it is, with no chat template",
         )
-    parser.add_argument("--system", metavar="TEXT", help="a system message")
+    parser.add_argument("--system", type=_system_text, metavar="TEXT", help="a system message")
+    parser.add_argument(
+        *("--system-file", "--system_file"),
+        dest="system",
+        type=file_values.read_system_file,
+        metavar="FILE",
+        help="read the system message from a file",
+    )
     flags.add_config(parser)
     generating = flags.add_keywords(parser, "generating", Options)
     generating.add_argument(
@@ -36,10 +43,20 @@ def add_arguments(parser: argparse.ArgumentParser, can_be_raw: bool = True) -> N
     flags.add_keywords(parser, "loading", Settings)
 
 
+def _system_text(argument: str) -> str:
+    file_values.warn_if_system_names_file(argument, "--system-file")
+    return as_utf8(argument)
+
+
+def as_utf8(argument: str) -> str:
+    """Decode as UTF-8 the bytes of an argument that an ASCII locale left undecoded."""
+    return argument.encode(errors="surrogateescape").decode(errors="surrogateescape")
+
+
 def check_raw(values: Mapping[str, Any]) -> None:
     """Raise if the values ask for both a raw prompt and a system message."""
     if values.get("raw") and values.get("system") is not None:
-        raise ExlkitError("A system message needs the chat template, so it cannot go with --raw.")
+        raise RequestError("A system message needs the chat template, so it cannot go with --raw.")
 
 
 def as_prompt(
@@ -49,7 +66,7 @@ def as_prompt(
     check_raw(values)
     system = values.get("system")
     if images and values.get("raw"):
-        raise ExlkitError("An image needs the chat template, so it cannot go with --raw.")
+        raise RequestError("An image needs the chat template, so it cannot go with --raw.")
     if values.get("raw"):
         return text
     needs_template = system is not None or bool(images)

@@ -7,7 +7,7 @@ import pytest
 from helpers import EXL2, EXLKIT, GPTQ, ROOT, run_cli
 
 from exlkit.cli.flags import read_config
-from exlkit.cli.main import COMMANDS, main
+from exlkit.cli.main import COMMANDS, build_parser, main
 from exlkit.cli.terminal import harmless
 
 SHORT = ["-n", "8", "--seed", "0"]
@@ -105,6 +105,8 @@ def test_flags_override_configs_and_paths_are_relative_to_them(result_of, tmp_pa
         ("[sampling]\ntop_p = 1", "top level"),
         ("top_p =", "line 1"),
         ("model = 3", "model is 3"),
+        ('grammar = "gone.gbnf"', "There is no file gone.gbnf"),
+        (r'model = "C:\Users\me"', "single quotes"),
     ],
 )
 def test_a_bad_config_is_named(text, named, tmp_path, capsys):
@@ -149,3 +151,46 @@ def test_help_has_an_example(command, capsys):
 
 def test_escape_sequences_are_made_harmless():
     assert harmless("a\x1b[2J\x9b\x07\r\n\tb") == "a␛[2J\ufffd␇\n\tb"
+
+
+def test_a_repeated_flag_says_what_it_drops(capsys):
+    flags = ["-n", "1", "--max_tokens", "2", "--raw", "--no-raw", "--seed", "1", "--seed", "1"]
+    parsed = build_parser(["generate"]).parse_args(["generate", *flags])
+    assert (parsed.max_tokens, parsed.raw) == (2, False)
+    assert main(["generate", "-q", "-m", "absent", "-m", str(GPTQ), *flags, "Hi"]) == 0
+    warnings = capsys.readouterr().err.splitlines()[-3:]
+    assert [line.split()[2] for line in warnings] == ["-m", "--max_tokens", "--no-raw"]
+    assert "replaces 'absent'" in warnings[0]
+
+
+def test_a_config_may_name_files_beside_it(tmp_path):
+    (tmp_path / "s.json").write_text('{"const": 7}', encoding="utf-16")
+    (tmp_path / "g.gbnf").write_text('root ::= "a"')
+    (tmp_path / "system.txt").write_text("Be brief.\r\n", encoding="utf-8-sig")
+    config = tmp_path / "c.toml"
+    config.write_text('schema = "s.json"\nsystem-file = "system.txt"')
+    assert read_config(config) == {"schema": '{"const": 7}', "system": "Be brief."}
+    config.write_text('grammar = "g.gbnf"')
+    assert read_config(config) == {"grammar": 'root ::= "a"'}
+
+
+def test_a_bad_schema_file_gets_its_line_and_column(tmp_path, capsys):
+    (tmp_path / "s.json").write_text('{\n  "type": "object"\n  "title": "a"\n}')
+    (tmp_path / "c.toml").write_text('schema = "s.json"')
+    with pytest.raises(SystemExit):
+        main(["generate", "--schema", str(tmp_path / "s.json"), "Hi"])
+    assert main(["generate", "--config", str(tmp_path / "c.toml"), "Hi"]) == 1
+    message = "s.json is not valid JSON: Expecting ',' delimiter at line 3, column 3."
+    assert capsys.readouterr().err.count(message) == 2
+
+
+def test_a_system_message_comes_from_a_file_only_when_asked(tmp_path, model, capsys):
+    path = tmp_path / "system.txt"
+    path.write_text("Be brief.\n")
+    for flag, system in [("--system-file", "Be brief."), ("--system", str(path))]:
+        assert main(["generate", "-m", str(GPTQ), "--json", *SHORT, flag, str(path), "Hi"]) == 0
+        stdout, stderr = capsys.readouterr()
+        assert f"\n{system}user" in model.tokenizer.decode(
+            json.loads(stdout)["prompt_token_ids"]
+        ).replace("\nuser", "user")
+        assert ("use --system-file" in stderr) == (flag == "--system")
