@@ -23,6 +23,8 @@ _TRUE = ("true", "on", "yes", "1", "1.0", "1,0")
 _FALSE = ("false", "off", "no", "0", "0.0", "0,0")
 # What pandas, R and Python write for a missing number.
 _MISSING = ("", "nan", "na", "n/a", "<na>", "none", "null")
+# Those of the above that nobody means as text.
+_MISSING_TEXT = ("NaN", "nan", "NA", "<NA>")
 # Three digits after the mark may be decimals or thousands, depending on the writer's country.
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([.,' \xa0\u202f]\d{3})+")
 # Excel shows a number from here on with an exponent, and saves only the digits that it shows.
@@ -42,7 +44,7 @@ def read_option(
 ) -> Any:
     """Return an option's checked value from text or from JSON, or None where it is left blank.
 
-    `is_json` says that the writer could have used a list, so a string that looks like one is text.
+    `is_json` says that the writer could have used a list, so a string such as [1] is text.
     `decimal_comma` says that the writer's decimal mark is a comma, so that 1,100 is 1.1.
     Raises RequestError for a value that is wrong or could mean two things.
     """
@@ -52,7 +54,10 @@ def read_option(
     if value_type.parse in (int, float, None) and isinstance(value, str | int | float):
         return _read_scalar(name, value, decimal_comma)
     if isinstance(value, str):
-        if is_json and value:
+        if not is_json and value.strip() in _MISSING_TEXT:
+            return None
+        is_list_of_strings = value.startswith(("['", '["'))
+        if is_json and value and not is_list_of_strings:
             with suppress(ValueError, OverflowError):
                 return value_type.accept(value)
         return _read_text(name, value)

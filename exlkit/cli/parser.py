@@ -14,11 +14,12 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         # With abbreviations, each new flag could break someone's command line.
-        super().__init__(*arguments, allow_abbrev=False, **keywords)
+        keywords["allow_abbrev"] = False
+        super().__init__(*arguments, **keywords)
         self.register("action", None, _Store)
         self.register("action", "store", _Store)
         self.register("action", "store_const", _StoreConst)
-        self.register("action", argparse.BooleanOptionalAction, _Switch)  # type: ignore[arg-type]
+        self.register("action", argparse.BooleanOptionalAction, _Switch)
         self._values_by_dest: dict[str, Any] = {}
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
@@ -46,7 +47,8 @@ class _Store(argparse.Action):
 
 class _StoreConst(_Store):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords | {"nargs": 0})
+        keywords["nargs"] = 0
+        super().__init__(*arguments, **keywords)
 
     def __call__(
         self, parser: Any, namespace: argparse.Namespace, value: Any, flag: str | None = None

@@ -61,6 +61,7 @@ def requests_of(tmp_path):
         ("stop", "2", ("2",)),
         ("stop", "()", ("()",)),
         ("stop", 2.0, (2,)),
+        ("choices", "NaN", None),
         ("stop", "None", ("None",)),
         ("regex", "[1]", "[1]"),
         ("choices", "('yes', 'no')", ("yes", "no")),

@@ -162,8 +162,10 @@ def _is_json_document(first_line: str, is_only_line: bool) -> bool:
     match _json_row(1, first_line).fields:
         case {"prompt": [{"role": _}, *_] | [int(), *_]}:
             return False  # one chat, or one list of token ids
-        case {"prompt": [_, *_] | dict()} | {"columns": list(), "data": list()}:
+        case {"prompt": [_, *_] | dict()} | {"0": dict()}:
             return True
+        case {"data": list(), **others}:
+            return "columns" in others or others.keys() == {"schema"}
     return False
 
 

@@ -26,7 +26,7 @@ _MAX_VALUE_CHARACTERS = 100
 
 def describe_run(values: Mapping[str, Any]) -> dict[str, Any]:
     """Return, as JSON values, the model and each value of the command that can change a reply."""
-    changed = {}
+    changed: dict[str, Any] = {}
     if values.get("raw"):
         changed["raw"] = True
     if values.get("system") is not None:
