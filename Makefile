@@ -16,7 +16,7 @@ GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 # The large packages are installed uncompiled, so Python must cache the few modules that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-cpu test-hub test-standin test-standin-sdpa test-standin-flash kernel-check lint bench sanitize sanitized-build fuzz neon-check wheel-check cuda-build-check gpu-check gpu-check-tests gpu-check-speed clean
+.PHONY: run test test-cpu test-hub test-standin test-standin-sdpa test-standin-flash kernel-check lint bench sanitize sanitized-build fuzz neon-check wheel-check floors-check cuda-build-check gpu-check gpu-check-tests gpu-check-speed clean
 
 run: $(VENV)/.installed $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),$(VENV)/.cuda)
 	@$(BIN)/exlkit generate $(ARGS) "$(PROMPT)"
@@ -84,6 +84,9 @@ neon-check:
 
 wheel-check:
 	PYTHON=$(PYTHON) sh tests/check_wheel.sh
+
+floors-check: $(VENV)/.installed
+	PYTHON=$(BIN)/python sh tests/check_floors.sh
 
 cuda-build-check:
 	PYTHON=$(PYTHON) sh tests/check_cuda_build.sh

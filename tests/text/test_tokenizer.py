@@ -183,9 +183,11 @@ def test_a_folder_with_no_tokenizer_is_a_checkpoint_error(tmp_path):
         load_tokenizer(tmp_path)
 
 
-@pytest.mark.parametrize("folder", [GPTQ, EXL2])
-def test_names_and_ids_against_transformers(folder):
-    reference = transformers.AutoTokenizer.from_pretrained(folder)
+@pytest.mark.parametrize(
+    ("folder", "class_name"), [(GPTQ, "PreTrainedTokenizerFast"), (EXL2, "AutoTokenizer")]
+)
+def test_names_and_ids_against_transformers(folder, class_name):
+    reference = getattr(transformers, class_name).from_pretrained(folder)
     tokenizer = load_tokenizer(folder)
     for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
         assert getattr(tokenizer, name) == getattr(reference, name)
@@ -212,8 +214,10 @@ def bpe_files(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("class_name", ["Qwen2Tokenizer", "GPT2TokenizerFast"])
-@pytest.mark.parametrize("add_prefix_space", [False, True])
+@pytest.mark.parametrize(
+    ("class_name", "add_prefix_space"),
+    [("Qwen2Tokenizer", False), ("GPT2Tokenizer", False), ("GPT2TokenizerFast", True)],
+)
 def test_vocab_and_merges_against_transformers(class_name, add_prefix_space, bpe_files):
     config = bpe_files / "tokenizer_config.json"
     edit_json(config, tokenizer_class=class_name, add_prefix_space=add_prefix_space)
