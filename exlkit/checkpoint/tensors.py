@@ -1,61 +1,42 @@
-"""The tensors of a folder's safetensors files, read one at a time.
+"""The tensors of a folder's safetensors files, which are read one at a time."""
 
-The headers are parsed here because the safetensors package cannot give bfloat16 to NumPy, and does
-not say which file is damaged. A bfloat16 tensor is held as uint16.
-"""
-
-import json
-import math
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from exlkit.checkpoint.vision import plain_name
-from exlkit.util.errors import ExlkitError, Problems, short_repr
-from exlkit.util.files import JsonObject, refuse_placeholder, unreadable
+from exlkit.checkpoint.headers import DTYPES, Entry, read_header
+from exlkit.util.errors import CheckpointError, Problems, errors_as
+from exlkit.util.files import JsonObject, unreadable
 
-MAX_HEADER_BYTES = 32 << 20
 INDEX = "model.safetensors.index.json"
 FLOATS = ("F16", "BF16", "F32")
 
-_DTYPES = {"F16": "<f2", "BF16": "<u2", "F32": "<f4", "I16": "<i2", "I32": "<i4", "I64": "<i8"}
-
-
-@dataclass(frozen=True, slots=True)
-class Entry:
-    path: Path
-    stored_name: str
-    dtype: str
-    shape: tuple[int, ...]
-    start: int
-    nbytes: int
+_SHARD_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>00\d{3})\.safetensors")
+_FILE_NAME = re.compile(r"[^/\\\0]{1,200}\.\w+")
 
 
 class Tensors:
+    """The tensors in some files, by name. Making one reads only the files' headers."""
+
     def __init__(self, paths: Sequence[Path]) -> None:
         self.folder = paths[0].parent
         self.entries: dict[str, Entry] = {}
         problems = Problems()
         for path in paths:
             with problems.collect():
-                header = _read_header(path)
-                if twice := next((name for name in header if name in self.entries), None):
-                    raise ExlkitError(
-                        f"{self.entries[twice].path.name} and {path.name} in {self.folder} both "
-                        f"hold {twice}. Keep one set of weights in a folder, and move the other."
-                    )
-                self.entries |= header
+                self._add_file(path)
         problems.raise_any()
 
     @classmethod
     def in_folder(cls, folder: Path) -> "Tensors":
-        if not (present := weight_files(folder)):
+        """Open the files that the folder's index lists, or else all of its safetensors files."""
+        present = weight_files(folder)
+        if not present:
             raise no_weights(folder)
         wanted = _indexed_files(folder)
         # Converters copy the source model's index, which then names none of the files here.
@@ -63,9 +44,8 @@ class Tensors:
             wanted = sorted({shard for path in present for shard in _sibling_shards(path)})
         problems = Problems()
         if missing := [path.name for path in wanted if not os.path.lexists(path)]:
-            problems.messages.append(
-                f"{folder} lacks {', '.join(missing[:20])}. Download it again."
-            )
+            names = ", ".join(missing[:20])
+            problems.messages.append(f"{folder} lacks {names}. Download it again.")
         with problems.collect():
             tensors = cls([path for path in wanted if os.path.lexists(path)])
         problems.raise_any()
@@ -75,8 +55,9 @@ class Tensors:
         return name in self.entries
 
     def check_present(self, name: str, dtypes: Sequence[str]) -> Entry:
+        """Return a tensor's entry, and raise unless it is there with one of these types."""
         if name not in self.entries:
-            raise ExlkitError(
+            raise CheckpointError(
                 f"The weights in {self.folder} lack {name}. "
                 "A shard may be missing, or config.json may belong to another model."
             )
@@ -86,75 +67,78 @@ class Tensors:
         return entry
 
     def check(self, name: str, dtypes: Sequence[str], *shape: int | None) -> tuple[int, ...]:
-        """Returns the tensor's shape. None stands for any size above 0."""
+        """Return a tensor's shape, and raise unless it is `shape`, in which None is any size."""
         entry = self.check_present(name, dtypes)
-        if len(entry.shape) != len(shape) or not all(
+        is_right = len(entry.shape) == len(shape) and all(
             found > 0 and wanted in (None, found)
             for found, wanted in zip(entry.shape, shape, strict=True)
-        ):
+        )
+        if not is_right:
             expected = ", ".join("any" if size is None else str(size) for size in shape)
-            raise ExlkitError(
+            raise CheckpointError(
                 f"{entry.path}: {name} has shape {list(entry.shape)}, but config.json implies "
                 f"[{expected}]. Check that the config and the weights are of the same model."
             )
         return entry.shape
 
-    def damaged(self, name: str, fault: str) -> ExlkitError:
-        return ExlkitError(
+    def damaged(self, name: str, fault: str) -> CheckpointError:
+        """Return the error to raise for a tensor. `fault` completes "NAME ...", as "is empty"."""
+        return CheckpointError(
             f"{self.entries[name].path}: {name} {fault}. "
             "The file is damaged, or in a format that exlkit does not read."
         )
 
     def read(self, name: str) -> NDArray[Any]:
-        """Read, not mapped: mapped pages would count as this process's memory while it loads."""
+        """Read a tensor into a new array. A bfloat16 tensor comes as uint16.
+
+        The file is not mapped, since its pages would count as this process's memory during a load.
+        """
         entry = self.entries[name]
-        values = np.empty(entry.shape, _DTYPES[entry.dtype])
+        values = np.empty(entry.shape, DTYPES[entry.dtype])
         try:
             with entry.path.open("rb") as file:
                 file.seek(entry.start)
-                if file.readinto(values.reshape(-1).view(np.uint8).data) != entry.nbytes:
-                    raise self.damaged(name, "is cut short")
+                bytes_read = file.readinto(values.reshape(-1).view(np.uint8).data)
         except OSError as error:
-            raise unreadable(entry.path, error) from None
+            with errors_as(CheckpointError):
+                raise unreadable(entry.path, error) from None
+        if bytes_read != entry.nbytes:
+            raise self.damaged(name, "is cut short")
         return values
 
     def read_words(self, name: str) -> NDArray[np.uint32]:
+        """Read a tensor of packed bits, which files store as signed integers."""
         return self.read(name).view(np.uint32)
+
+    def _add_file(self, path: Path) -> None:
+        header = read_header(path)
+        for name in header:
+            if name in self.entries:
+                raise CheckpointError(
+                    f"{self.entries[name].path.name} and {path.name} in {self.folder} both hold "
+                    f"{name}. Keep one set of weights in a folder, and move the other."
+                )
+        self.entries |= header
 
 
 def to_float32(values: NDArray[Any]) -> NDArray[np.float32]:
+    """Convert a float tensor that `Tensors.read` gave, in which uint16 stands for bfloat16."""
     if values.dtype == np.uint16:
         return (values.astype(np.uint32) << 16).view(np.float32)
     return values.astype(np.float32, copy=False)
 
 
 def weight_files(folder: Path) -> list[Path]:
-    found = (path for path in folder.iterdir() if path.suffix == ".safetensors")
-    return sorted(path for path in found if not path.name.startswith("."))
+    """Return the folder's safetensors files, without hidden ones such as macOS leaves."""
+    return sorted(
+        path
+        for path in folder.iterdir()
+        if path.suffix == ".safetensors" and not path.name.startswith(".")
+    )
 
 
-def _sibling_shards(path: Path) -> list[Path]:
-    """All that its name promises. Some tools count from 0."""
-    found = re.fullmatch(r"(.*-)\d{5}(-of-(00\d{3})\.safetensors)", path.name)
-    if not found:
-        return [path]
-    shards = [path.with_name(f"{found[1]}{n:05}{found[2]}") for n in range(int(found[3]) + 1)]
-    return [path, *(shards[:-1] if shards[0].exists() else shards[1:])]
-
-
-def _indexed_files(folder: Path) -> list[Path]:
-    index = JsonObject.read_if_present(folder / INDEX)
-    names = list(index.get_object("weight_map").values.values())
-    if not all(
-        isinstance(name, str) and re.fullmatch(r"[^/\\\0]{1,200}\.\w+", name) for name in names
-    ):
-        raise index.invalid(
-            "weight_map", "a table of tensors and the files beside it that hold them"
-        )
-    return [folder / name for name in sorted(set(names))]
-
-
-def no_weights(folder: Path) -> ExlkitError:
+def no_weights(folder: Path) -> CheckpointError:
+    """Return the error for a folder without safetensors files, with advice on what it has."""
     suffixes = {path.suffix for path in folder.iterdir()}
     if nested := next(folder.glob("*/*.safetensors"), None):
         advice = f"There are some in {nested.parent}: name that folder, or move them up."
@@ -166,61 +150,27 @@ def no_weights(folder: Path) -> ExlkitError:
         advice = (
             "EXL2 repositories often keep each bitrate on a branch: name one, as in NAME@4.0bpw."
         )
-    return ExlkitError(f"{folder} has no .safetensors weights. {advice}")
+    return CheckpointError(f"{folder} has no .safetensors weights. {advice}")
 
 
-def _read_header(path: Path) -> dict[str, Entry]:
-    try:
-        with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            opening = file.read(100)
-            refuse_placeholder(path, opening)
-            length = int.from_bytes(opening[:8], "little")
-            if length > MAX_HEADER_BYTES:
-                raise _not_safetensors(
-                    path,
-                    f"it starts with {short_repr(opening[:16])}, which is not the length of a "
-                    "header of "
-                    f"up to {MAX_HEADER_BYTES >> 20} MiB",
-                )
-            if size < 8 + length:
-                raise _cut_short(path, size, 8 + length)
-            file.seek(8)
-            header = json.loads(file.read(length))
-    except OSError as error:
-        raise unreadable(path, error) from None
-    except (ValueError, RecursionError):
-        header = None
-    if not isinstance(header, dict):
-        raise _not_safetensors(path, "its header is not a JSON object")
-    header.pop("__metadata__", None)
-    entries = {
-        plain_name(name): _entry(path, name, fields, 8 + length) for name, fields in header.items()
-    }
-    if size < (needed := max((e.start + e.nbytes for e in entries.values()), default=0)):
-        raise _cut_short(path, size, needed)
-    if sum(entry.nbytes for entry in entries.values()) > size:  # a small file could fill any memory
-        raise _not_safetensors(path, "its tensors overlap")
-    return entries
+def _sibling_shards(path: Path) -> list[Path]:
+    """Return a file, and all the other shards that a name like x-00001-of-00003 promises."""
+    match = _SHARD_NAME.fullmatch(path.name)
+    if match is None:
+        return [path]
+    shards = [
+        path.with_name(f"{match['stem']}-{number:05}-of-{match['count']}.safetensors")
+        for number in range(int(match["count"]) + 1)
+    ]
+    counts_from_zero = shards[0].exists()
+    return [path, *(shards[:-1] if counts_from_zero else shards[1:])]
 
 
-def _entry(path: Path, name: str, fields: object, data_start: int) -> Entry:
-    match fields:
-        case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [int(start), int(end)]} if (
-            0 <= start <= end and len(shape) <= 8 and all(type(n) is int and n >= 0 for n in shape)
-        ):
-            known = dtype in _DTYPES
-            if not known or math.prod(shape) * np.dtype(_DTYPES[dtype]).itemsize == end - start:
-                return Entry(path, name, dtype, tuple(shape), data_start + start, end - start)
-    raise _not_safetensors(path, f"its entry for {short_repr(name)} is {short_repr(fields)}")
-
-
-def _not_safetensors(path: Path, reason: str) -> ExlkitError:
-    return ExlkitError(f"{path} is not a safetensors file: {reason}. Download it again.")
-
-
-def _cut_short(path: Path, size: int, needed: int) -> ExlkitError:
-    return ExlkitError(
-        f"{path} is cut short: it has {size:,} bytes and needs at least {needed:,}. "
-        "Download it again."
-    )
+def _indexed_files(folder: Path) -> list[Path]:
+    """Return the files that the index lists, which are none if there is no index."""
+    index = JsonObject.read_if_present(folder / INDEX)
+    names = list(index.get_object("weight_map").values.values())
+    if not all(isinstance(name, str) and _FILE_NAME.fullmatch(name) for name in names):
+        expected = "a table of tensors and the files beside it that hold them"
+        raise index.invalid("weight_map", expected)
+    return [folder / name for name in sorted(set(names))]
