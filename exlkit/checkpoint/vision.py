@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from exlkit.util.errors import ExlkitError, short_repr
+from exlkit.util.errors import CheckpointError, short_repr
 from exlkit.util.files import JsonObject
 
-# The class named in `architectures`, its `model_type`, and its usual image token.
+# For each class that `architectures` may name: its `model_type`, and its usual image token.
 _FAMILIES = {
     "Qwen2VLForConditionalGeneration": ("qwen2_vl", 151655),
     "Qwen2_5_VLForConditionalGeneration": ("qwen2_5_vl", 151655),
@@ -30,7 +30,7 @@ _TEXT_DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen2": {},
     "qwen3": {},
 }
-# What the text model's tensors start with in these files, and in a plain one.
+# How the names of the text model's tensors start in these files, and how in a text-only one.
 _TEXT_PREFIXES = {
     "language_model.model.": "model.",
     "model.language_model.": "model.",
@@ -42,62 +42,83 @@ _TEXT_TENSORS = ("model.layers.", "model.embed_tokens.", "model.norm.", "lm_head
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Vision:
-    name: str
-    kind: str
+    """What a config says about a model's images."""
+
+    name: str  # The model's class in transformers.
+    kind: str  # Its `model_type`.
     image_token_id: int
-    rope_sections: tuple[int, ...]  # M-RoPE's pairs for time, height and width; else empty
+    # How many of a head's rotated pairs M-RoPE gives to time, height and width. Empty without it.
+    rope_sections: tuple[int, ...]
 
 
 def split_config(config: JsonObject) -> tuple[JsonObject, Vision | None]:
-    """The text model's config, as if it stood alone."""
-    names = [str(name) for name in config.get_list("architectures")]
-    names = names or [
-        name for name, (kind, _) in _FAMILIES.items() if kind == config.get("model_type")
-    ]
-    if not names or names[0] not in _FAMILIES:
+    """Return the text model's config as if it stood alone, and what it says about images.
+
+    The config of a model that takes no images is returned as it is, with None.
+    """
+    class_name = _vision_class(config)
+    if class_name is None:
         return config, None
-    kind, usual_token = _FAMILIES[names[0]]
+    kind, usual_token_id = _FAMILIES[class_name]
     is_qwen = kind.startswith("qwen")
-    text = config.get_object("text_config") if config.has("text_config") or not is_qwen else config
-    family = "qwen2" if is_qwen else text.get_str("model_type", "llama")
-    tower = config.get_object("vision_config").get("model_type")
-    if family not in _TEXT_DEFAULTS or tower == "pixtral":
-        raise ExlkitError(
-            f"{config.source} describes {names[0]} with a {short_repr(family)} text model and a "
-            f"{short_repr(tower)} tower, which exlkit does not run."
+    # Qwen's first files have the text model's settings at the top level.
+    is_flat = is_qwen and not config.has("text_config")
+    text = config if is_flat else config.get_object("text_config")
+    text_type = "qwen2" if is_qwen else text.get_str("model_type", "llama")
+    tower_type = config.get_object("vision_config").get("model_type")
+    if text_type not in _TEXT_DEFAULTS or tower_type == "pixtral":
+        raise CheckpointError(
+            f"{config.source} describes {class_name} with a {short_repr(text_type)} text model and "
+            f"a {short_repr(tower_type)} tower, which exlkit does not run."
         )
-    values = _TEXT_DEFAULTS[family] | ({"rope_theta": 1e6} if is_qwen else {}) | dict(text.values)
-    values |= {"model_type": family, "architectures": None, "vision_config": None}
+
+    values = dict(_TEXT_DEFAULTS[text_type])
+    if is_qwen:
+        values["rope_theta"] = 1e6
+    values.update(text.values)
+    values.update(model_type=text_type, architectures=None, vision_config=None)
     values["tie_word_embeddings"] = any(
-        one.get_bool("tie_word_embeddings", False) for one in (config, text)
+        level.get_bool("tie_word_embeddings", False) for level in (config, text)
     )
     token_key = "image_token_index" if config.has("image_token_index") else "image_token_id"
     vision = Vision(
-        name=names[0],
+        name=class_name,
         kind=kind,
-        image_token_id=config.get_int(token_key, usual_token, least=0),
+        image_token_id=config.get_int(token_key, usual_token_id, least=0),
         rope_sections=_rope_sections(text) if is_qwen else (),
     )
     return JsonObject(config.source, values), vision
 
 
 def plain_name(stored: str) -> str:
-    """A text tensor's name in a plain model. Others keep theirs."""
-    for prefix, plain in _TEXT_PREFIXES.items():
+    """Return the name that a text model's tensor has in a text-only file. Others keep theirs."""
+    for prefix, plain_prefix in _TEXT_PREFIXES.items():
         if stored.startswith(prefix):
-            return plain + stored.removeprefix(prefix)
+            return plain_prefix + stored.removeprefix(prefix)
     return stored
 
 
 def tower_names(entries: Mapping[str, object]) -> list[str]:
+    """Return those of the plain names that are not the text model's: the tower and projector."""
     return [name for name in entries if not name.startswith(_TEXT_TENSORS)]
+
+
+def _vision_class(config: JsonObject) -> str | None:
+    """Return the vision-language class that a config names, or implies by its `model_type`."""
+    architectures = config.get_list("architectures")
+    if architectures:
+        class_name = str(architectures[0])
+        return class_name if class_name in _FAMILIES else None
+    for class_name, (kind, _) in _FAMILIES.items():
+        if kind == config.get("model_type"):
+            return class_name
+    return None
 
 
 def _rope_sections(text: JsonObject) -> tuple[int, ...]:
     rope = text.get_object("rope_scaling" if text.has("rope_scaling") else "rope_parameters")
     sections = rope.get_list("mrope_section") or [16, 24, 24]
-    if len(sections) != 3 or not all(
-        type(count) is int and 0 <= count < 1024 for count in sections
-    ):
+    are_counts = all(type(count) is int and 0 <= count < 1024 for count in sections)
+    if len(sections) != 3 or not are_counts:
         raise rope.invalid("mrope_section", "three whole numbers")
     return tuple(sections)

@@ -1,4 +1,4 @@
-"""Encodes each distinct image once, and says what stands for it in a prompt."""
+"""Encodes each distinct image once, and says what text stands for it in a prompt."""
 
 import hashlib
 import threading
@@ -9,64 +9,83 @@ from typing import Any
 from exlkit.backends.protocol import EncodedImage
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.checkpoint.vision import Vision
-from exlkit.util.errors import ExlkitError
+from exlkit.util.errors import CheckpointError
 from exlkit.vision.images import open_image
 from exlkit.vision.tower import Tower
 
-_KEPT_BYTES = 256 << 20
-_FENCE = "<fake_token_around_image>"
+_CACHE_BYTES = 256 << 20
+_TILE_SEPARATOR = "<fake_token_around_image>"
 
 
 class ImageEncoder:
+    """Loads the vision tower with the first image, and keeps the most recent embeddings.
+
+    Any number of threads may call `encode`. They take turns in the tower.
+    """
+
     def __init__(
         self, checkpoint: Checkpoint, vision: Vision, context: int, options: Mapping[str, Any]
     ) -> None:
-        self.token_id, self.rope_sections = vision.image_token_id, vision.rope_sections
-        self._checkpoint, self._vision, self._context, self._options = (
-            checkpoint,
-            vision,
-            context,
-            options,
-        )
+        self.token_id = vision.image_token_id
+        self.rope_sections = vision.rope_sections
+        self._checkpoint = checkpoint
+        self._vision = vision
+        self._context = context
+        self._options = options
         self._tower: Tower | None = None
-        self._recent: OrderedDict[int, EncodedImage] = OrderedDict()
+        self._cache: OrderedDict[int, EncodedImage] = OrderedDict()  # The oldest comes first.
         self._lock = threading.Lock()
 
     def encode(self, source: object) -> EncodedImage:
+        """Return the embeddings of an image, in any form that `open_image` takes."""
         image = open_image(source)
-        content = hashlib.sha256(f"{image.size}".encode() + image.tobytes())
-        key = -1 - int.from_bytes(content.digest())
+        digest = hashlib.sha256(f"{image.size}".encode() + image.tobytes()).digest()
+        key = -1 - int.from_bytes(digest)  # It is negative, and so never a token id.
         with self._lock:
-            self._recent[key] = found = self._recent.pop(key, None) or self._encode(image, key)
-            while sum(one.rows.nbytes for one in self._recent.values()) > _KEPT_BYTES:
-                self._recent.popitem(last=False)
-        return found
+            encoded = self._cache.pop(key, None)
+            if encoded is None:
+                encoded = self._encode(image, key)
+            self._cache[key] = encoded
+            while sum(cached.rows.nbytes for cached in self._cache.values()) > _CACHE_BYTES:
+                self._cache.popitem(last=False)
+        return encoded
 
     def close(self) -> None:
+        """Free the tower and the cached embeddings."""
         self._tower = None
-        self._recent = OrderedDict()
+        self._cache = OrderedDict()
 
     def _encode(self, image: Any, key: int) -> EncodedImage:
+        placeholder = self._placeholder()
+        if self._tower is None:
+            self._tower = Tower(self._checkpoint, self._vision, self._options)
+        rows, grid = self._tower.encode(image, self._context)
+        if self._vision.kind == "idefics3":
+            text = _tiled_text(placeholder, len(rows), *grid)
+        else:
+            text = placeholder * len(rows)
+        return EncodedImage(key=key, rows=rows, text=text, grid=grid)
+
+    def _placeholder(self) -> str:
+        """Return the spelling of the token that stands for each row of an image."""
         table = self._checkpoint.tokens
-        if (token := table.spelling(self.token_id)) not in table.added:
-            raise ExlkitError(
+        spelling = table.spelling(self.token_id)
+        if spelling is None or spelling not in table.added:
+            raise CheckpointError(
                 f"config.json gives {self.token_id} as the image token, and the tokenizer files in "
                 f"{self._checkpoint.folder} have no such added token."
             )
-        assert token is not None
-        self._tower = self._tower or Tower(self._checkpoint, self._vision, self._options)
-        rows, grid = self._tower.encode(image, self._context)
-        is_tiled = self._vision.kind == "idefics3"
-        text = _tiles(token, len(rows), *grid) if is_tiled else token * len(rows)
-        return EncodedImage(key=key, rows=rows, text=text, grid=grid)
+        return spelling
 
 
-def _tiles(token: str, count: int, rows: int, columns: int) -> str:
-    """Idefics3 labels each tile, and ends with the whole image at the size of one."""
-    tile = token * (count // (rows * columns + 1))
-    lines = [
-        "".join(f"{_FENCE}<row_{row}_col_{column}>{tile}" for column in range(1, columns + 1))
-        + "\n"
-        for row in range(1, rows + 1)
-    ]
-    return "".join(lines) + "\n" * bool(lines) + f"{_FENCE}<global-img>{tile}{_FENCE}"
+def _tiled_text(placeholder: str, token_count: int, tile_rows: int, tile_columns: int) -> str:
+    """Return Idefics3's layout: each tile with a label, then the whole image as one more tile."""
+    tile = placeholder * (token_count // (tile_rows * tile_columns + 1))
+    text = ""
+    for row in range(1, tile_rows + 1):
+        for column in range(1, tile_columns + 1):
+            text += f"{_TILE_SEPARATOR}<row_{row}_col_{column}>{tile}"
+        text += "\n"
+    if tile_rows > 0:
+        text += "\n"
+    return f"{text}{_TILE_SEPARATOR}<global-img>{tile}{_TILE_SEPARATOR}"

@@ -9,70 +9,83 @@ from typing import Any
 
 import numpy as np
 
-from exlkit.util.errors import ExlkitError, short_repr
+from exlkit.util.errors import ExlkitError, RequestError, errors_as, short_repr
 from exlkit.util.extras import import_extra
 from exlkit.util.files import read_bytes
 
 INSTALL = '".[vision]"'
 MAX_PIXELS = 64_000_000
 
-# Not all that Pillow knows: for EPS it would run Ghostscript.
+# Pillow knows more formats than these, but to open EPS it would run Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
+# What a message calls an image that has no path.
+_UNNAMED = "The image"
 
 
 def open_image(source: object) -> Any:
-    """`source` is a path, a data URL, a file's bytes, or a PIL image."""
+    """Return a PIL image from a path, a data URL, a file's bytes or another PIL image.
+
+    Raises `RequestError` if the image cannot be read, is damaged or is too large.
+    """
     pillow = import_extra("PIL.Image", "An image", INSTALL)
-    name, image = "The image", source
+    name = _UNNAMED
     try:
-        if not isinstance(source, pillow.Image):
+        if isinstance(source, pillow.Image):
+            image = source
+        else:
             name, data = _read(source)
+            # Pillow warns of a large image, which is refused below with a better message.
             with warnings.catch_warnings(action="ignore", category=pillow.DecompressionBombWarning):
                 image = pillow.open(io.BytesIO(data), formats=_FORMATS)
-        return _as_seen(pillow, image, name)
+        if image.width * image.height > MAX_PIXELS:  # The header tells this, before any decoding.
+            raise _too_large(name, f"{image.width} x {image.height}")
+        return _to_upright_rgb(image)
     except ExlkitError:
         raise
     except pillow.DecompressionBombError:
         raise _too_large(name, "far more") from None
     except pillow.UnidentifiedImageError:
-        raise ExlkitError(f"{name} is not a {', '.join(_FORMATS)} file. Convert it.") from None
-    except Exception as error:  # decoders raise OSError, ValueError, SyntaxError and more
-        raise ExlkitError(f"{name} is damaged: {error}.") from None
+        raise RequestError(f"{name} is not a {', '.join(_FORMATS)} file. Convert it.") from None
+    except Exception as error:  # Decoders raise OSError, ValueError, SyntaxError and more.
+        raise RequestError(f"{name} is damaged: {error}.") from None
 
 
 def _read(source: object) -> tuple[str, bytes]:
+    """Return what messages should call an image, and the bytes of its file."""
     if isinstance(source, bytes):
-        return "The image", source
+        return _UNNAMED, source
     if isinstance(source, str) and source.startswith("data:"):
         header, _, payload = source.partition(",")
         if not header.endswith(";base64"):
-            raise ExlkitError("An image's data URL should be like data:image/png;base64,...")
-        return "The image", base64.b64decode(payload)
+            raise RequestError("An image's data URL should be like data:image/png;base64,...")
+        return _UNNAMED, base64.b64decode(payload)
     if isinstance(source, str) and source.lower().startswith(("http://", "https://")):
-        raise ExlkitError(
+        raise RequestError(
             f"exlkit fetches no URL. Download {short_repr(source)} and pass the file."
         )
     if not isinstance(source, str | os.PathLike):
-        raise ExlkitError(
+        raise RequestError(
             f"An image is {short_repr(source)}, and should be a path, data URL or PIL image."
         )
     path = Path(os.fspath(source).removeprefix("file://"))
-    return str(path), read_bytes(path)
+    with errors_as(RequestError):
+        return str(path), read_bytes(path)
 
 
-def _too_large(name: str, pixels: str) -> ExlkitError:
-    return ExlkitError(
+def _too_large(name: str, pixels: str) -> RequestError:
+    return RequestError(
         f"{name} has {pixels} pixels, and the limit is {MAX_PIXELS:,}. Scale it down."
     )
 
 
-def _as_seen(pillow: Any, image: Any, name: str) -> Any:
-    if image.width * image.height > MAX_PIXELS:  # known from the header, before any decoding
-        raise _too_large(name, f"{image.width} x {image.height}")
-    image = import_extra("PIL.ImageOps", "An image", INSTALL).exif_transpose(image)
-    if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip to white
-        image = pillow.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+def _to_upright_rgb(image: Any) -> Any:
+    from PIL import Image, ImageOps
+
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):  # This is 16-bit grey, which Pillow would clip to white.
+        grey = np.asarray(image).clip(0, 65535) >> 8
+        image = Image.fromarray(grey.astype(np.uint8))
     if image.has_transparency_data:
-        white = pillow.new("RGBA", image.size, "white")
-        image = pillow.alpha_composite(white, image.convert("RGBA"))
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
     return image.convert("RGB")

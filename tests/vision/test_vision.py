@@ -89,7 +89,7 @@ def test_configs_as_they_were_first_published(folder, seeing, tmp_path):
         "text_config": {"vocab_size": 32064},
     }
     config, vision = split_config(JsonObject("config.json", sparse))
-    assert (config.count("hidden_size"), config.count("vocab_size"), vision.image_token_id) == (
+    assert (config.get_int("hidden_size"), config.get_int("vocab_size"), vision.image_token_id) == (
         4096,
         32064,
         32000,
