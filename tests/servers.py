@@ -1,7 +1,10 @@
 """Starts `exlkit serve` on loopback, for the tests that talk to a real server."""
 
+import http.client
+import json
 import re
 import subprocess
+import time
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -29,3 +32,46 @@ def serving(*flags, folder=GPTQ):
             assert process.wait(30) == 0 and "Traceback" not in process.stderr.read()
         finally:
             process.kill()
+
+
+def send(server, path, body=None, **headers):
+    """Send a GET, or a POST if there is a body, and return the connection."""
+    connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=60)
+    data = json.dumps(body) if isinstance(body, dict) else body
+    headers = {name.replace("_", "-"): value for name, value in headers.items()}
+    connection.request(
+        "GET" if body is None else "POST",
+        path,
+        data,
+        {"Content-Type": "application/json"} | headers,
+    )
+    return connection
+
+
+def ask(server, path, body=None, **headers):
+    """Return the status and the JSON of the response to one request."""
+    connection = send(server, path, body, **headers)
+    response = connection.getresponse()
+    found = response.status, json.loads(response.read())
+    connection.close()
+    return found
+
+
+def await_health(server, **wanted):
+    """Wait until /health shows these values, and return all that it shows."""
+    deadline = time.monotonic() + 30
+    while not wanted.items() <= (health := ask(server, "/health")[1]).items():
+        assert time.monotonic() < deadline, health
+        time.sleep(0.01)
+    return health
+
+
+def ask_stream(server, path, body):
+    """Return the status, and the JSON of each event of a streamed response."""
+    connection = send(server, path, body | {"stream": True})
+    response = connection.getresponse()
+    lines = response.read().decode().split("\n\n")
+    connection.close()
+    *events, last = [line.removeprefix("data: ") for line in lines if line.startswith("data: ")]
+    assert last == "[DONE]"
+    return response.status, [json.loads(event) for event in events]

@@ -1,19 +1,17 @@
 """A real server process on loopback, with the official client."""
 
 import asyncio
-import http.client
 import json
 import random
 import re
 import socket
-import time
 
 import jsonschema
 import openai
 import pytest
 from helpers import GPTQ, backend_of, copy_of, run_cli, worker_of
 from schemas import SCHEMAS
-from servers import serving
+from servers import ask, await_health, send, serving
 
 HI = [{"role": "user", "content": "Hi"}]
 SHORT = {"model": "any", "max_tokens": 12, "seed": 4}
@@ -24,42 +22,6 @@ TOOLS = [
     {"type": "function", "function": {"name": "now"}},
 ]
 CHATML = (GPTQ / "chat_template.jinja").read_text(encoding="utf-8")
-
-
-@pytest.fixture(scope="module")
-def server():
-    with serving("-l", 100_000, "--max-queue", 40) as running:
-        yield running
-
-
-def send(server, path, body=None, **headers):
-    """Returns the connection, with the request sent."""
-    connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=60)
-    data = json.dumps(body) if isinstance(body, dict) else body
-    headers = {name.replace("_", "-"): value for name, value in headers.items()}
-    connection.request(
-        "GET" if body is None else "POST",
-        path,
-        data,
-        {"Content-Type": "application/json"} | headers,
-    )
-    return connection
-
-
-def ask(server, path, body=None, **headers):
-    connection = send(server, path, body, **headers)
-    response = connection.getresponse()
-    found = response.status, json.loads(response.read())
-    connection.close()
-    return found
-
-
-def await_health(server, **wanted):
-    deadline = time.monotonic() + 30
-    while not wanted.items() <= (health := ask(server, "/health")[1]).items():
-        assert time.monotonic() < deadline, health
-        time.sleep(0.01)
-    return health
 
 
 def test_chat_whole_and_streamed(server, model):
