@@ -10,7 +10,7 @@ from exlkit.cli import flags
 from exlkit.generation.options import Options
 from exlkit.loading.settings import Settings
 from exlkit.model import load
-from exlkit.server.access import AccessPolicy, is_loopback
+from exlkit.server.access import AccessPolicy, host_name, is_loopback
 from exlkit.util.errors import ExlkitError
 from exlkit.util.extras import import_extra
 from exlkit.util.keywords import integer
@@ -44,6 +44,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="let web pages of this origin in; may be repeated",
     )
     add(
+        "--allowed-host",
+        "--allowed_host",
+        type=_host_name,
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="also answer to this name in the Host header, such as a proxy's; may be repeated",
+    )
+    add(
         "--max-queue",
         "--max_queue",
         type=flags.flag_type(integer(1)),
@@ -51,6 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="most sequences running or waiting (%(default)s)",
     )
+    add("--system", metavar="TEXT", help="the system message of each chat that has none")
     flags.add_config(parser)
     flags.add_keywords(parser, "generating", Options, skip=["tools"])
     flags.add_keywords(parser, "loading", Settings)
@@ -61,9 +71,14 @@ def run(arguments: argparse.Namespace) -> int:
     settings = flags.pick(values, Settings)
     defaults = flags.pick(values, Options)
     policy = _access_policy(arguments)
+    if values.get("raw"):
+        _log.warning(
+            "raw has no effect on the server. Clients send raw text to /v1/completions, and "
+            "messages to /v1/chat/completions."
+        )
     for package in ("fastapi", "uvicorn"):
         import_extra(package, "exlkit serve", '".[server]"')
-    from exlkit.server.runner import serve
+    from exlkit.server.runner import Server
     from exlkit.server.service import Service
 
     # The port is claimed first, so that a busy one is reported before a long load.
@@ -76,7 +91,14 @@ def run(arguments: argparse.Namespace) -> int:
             _log.warning("This model has no chat template, so only /v1/completions will work.")
         name = _served_name(values.get("model") or model.info.path)
         _log.info("Serving %s at %s", name, _base_url(listener))
-        serve(Service(model, name, defaults, arguments.max_queue), policy, listener)
+        service = Service(
+            model,
+            name,
+            defaults=defaults,
+            max_queue=arguments.max_queue,
+            system=values.get("system"),
+        )
+        Server(service, policy).run([listener])
     return 0
 
 
@@ -101,8 +123,17 @@ def _access_policy(arguments: argparse.Namespace) -> AccessPolicy:
     return AccessPolicy(
         is_loopback=is_loopback(arguments.host),
         api_key=api_key,
+        hosts=arguments.allowed_host,
         origins=[origin.rstrip("/") for origin in arguments.cors_origin],
     )
+
+
+def _host_name(text: str) -> str:
+    """Read the value of --allowed-host. A port is dropped, since only names are compared."""
+    name = host_name(text)
+    if not name or ("*" in name and name != "*"):
+        raise argparse.ArgumentTypeError(f"{text!r} should be a name such as llm.example.org, or *")
+    return name
 
 
 def _api_key(arguments: argparse.Namespace) -> str | None:

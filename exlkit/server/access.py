@@ -13,20 +13,33 @@ from exlkit.server.errors import HttpError
 class AccessPolicy:
     is_loopback: bool = True  # whether the server listens on a loopback address
     api_key: str | None = None
+    hosts: Sequence[str] = ()  # the names that a Host header may have, beside loopback ones
     origins: Sequence[str] = ()  # of the web pages that may call it
 
     def check(self, headers: Mapping[str, str], needs_key: bool) -> None:
         """Raise HttpError unless a request with these headers may be served."""
-        self._check_host(headers)
+        has_key = self._has_key(headers)
+        if not has_key:
+            self._check_host(headers)
         self._check_origin(headers)
-        if needs_key and self.api_key is not None and not self._has_key(headers):
+        if needs_key and self.api_key is not None and not has_key:
             message = "Send the API key as: Authorization: Bearer KEY"
             raise HttpError(401, message, "invalid_api_key")
 
     def _check_host(self, headers: Mapping[str, str]) -> None:
-        # A web page can point a name of its own at 127.0.0.1, but cannot hide that name.
-        if self.is_loopback and not is_loopback(host_name(headers.get("host", ""))):
-            raise HttpError(403, "The Host header must be localhost or a loopback address.")
+        """Keep out a web page that points a name of its own at this machine.
+
+        It can neither hide that name nor know the API key.
+        """
+        if "*" in self.hosts or not (self.is_loopback or self.hosts):
+            return
+        name = host_name(headers.get("host", ""))
+        if not is_loopback(name) and name not in self.hosts:
+            raise HttpError(
+                403,
+                "The Host header must be localhost, a loopback address, or a name that the server "
+                "was given with --allowed-host.",
+            )
 
     def _check_origin(self, headers: Mapping[str, str]) -> None:
         # A browser asks first before it sends JSON across origins, but not for other types.
@@ -54,9 +67,10 @@ def is_loopback(host: str) -> bool:
 
 def host_name(header: str) -> str:
     """Return the lower-case name in a Host header, or an empty string if it is malformed."""
-    if "@" in header:
-        return ""
     try:
-        return urlsplit(f"//{header}").hostname or ""
+        parts = urlsplit(f"//{header}")
     except ValueError:
         return ""
+    if parts.netloc != header or "@" in header:
+        return ""
+    return parts.hostname or ""

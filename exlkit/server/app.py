@@ -2,10 +2,12 @@
 
 import json
 import time
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, TypeVar
 
 from fastapi import Depends, FastAPI, Request, Response
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
@@ -17,6 +19,8 @@ from exlkit.server.errors import HttpError, as_http_error, shutting_down
 from exlkit.server.requests import CompletionRequest, parse_chat, parse_completion
 from exlkit.server.service import Service
 from exlkit.util.errors import ExlkitError
+
+T = TypeVar("T")
 
 
 def create_app(service: Service, policy: AccessPolicy) -> FastAPI:
@@ -65,11 +69,12 @@ def _add_model_routes(app: FastAPI, service: Service) -> None:
 def _add_completion_routes(app: FastAPI, service: Service) -> None:
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        return _DeferredResponse(service, parse_completion(await _read_json(request)))
+        return _DeferredResponse(service, await _parse(request, parse_completion))
 
     @app.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        return _DeferredResponse(service, parse_chat(await _read_json(request), service.style))
+        parse = partial(parse_chat, style=service.style, system=service.system)
+        return _DeferredResponse(service, await _parse(request, parse))
 
 
 def _add_status_routes(app: FastAPI, service: Service) -> None:
@@ -100,8 +105,10 @@ class _DeferredResponse(Response):
         await self._service.complete(self._request, receive, send)
 
 
-async def _read_json(request: Request) -> Json:
-    return parse_body(await read_body(request.headers, request.stream()))
+async def _parse(request: Request, parse: Callable[[Json], T]) -> T:
+    """Read a JSON body and pass it to `parse`, on a thread so that streams go on meanwhile."""
+    data = await read_body(request.headers, request.stream())
+    return await run_in_threadpool(lambda: parse(parse_body(data)))
 
 
 def _json_response(body: Mapping[str, Any], status: int = 200) -> Response:

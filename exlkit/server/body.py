@@ -11,6 +11,8 @@ Json = dict[str, Any]
 
 MAX_BODY_BYTES = 32 << 20
 MAX_NESTING = 64
+# Parsing holds the GIL for a time that grows with the number of values, more than with the bytes.
+MAX_VALUES = 1_100_000
 
 
 async def read_body(headers: Mapping[str, str], pieces: AsyncIterable[bytes]) -> bytearray:
@@ -27,10 +29,13 @@ async def read_body(headers: Mapping[str, str], pieces: AsyncIterable[bytes]) ->
 
 
 def parse_body(data: bytearray) -> Json:
-    """Return the JSON object in a body, or raise RequestError."""
+    """Return the JSON object in a body, or raise the error to answer with."""
+    # Every value follows one of these. Those inside strings count too, which spares a parse.
+    if sum(map(data.count, b",[{:")) > MAX_VALUES:
+        raise HttpError(413, f"The body has over {MAX_VALUES:,} commas, colons and brackets.")
     too_deep = RequestError(f"The body is nested more than {MAX_NESTING} deep.")
     try:
-        body = json.loads(data)
+        body = json.loads(data, parse_int=_parse_int)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
@@ -40,6 +45,11 @@ def parse_body(data: bytearray) -> Json:
     if _nesting(body) > MAX_NESTING:
         raise too_deep
     return body
+
+
+def _parse_int(digits: str) -> int:
+    """Long integers take quadratic time. Other threads get a turn at each call of this function."""
+    return int(digits)
 
 
 def _nesting(body: Json) -> int:

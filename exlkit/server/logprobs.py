@@ -1,6 +1,7 @@
 """Writes log-probabilities in the two forms of OpenAI's routes."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from exlkit.generation.results import TokenLogprob
 from exlkit.server.body import Json
@@ -8,20 +9,24 @@ from exlkit.text.tokenizer import Tokenizer
 
 
 class LogprobWriter:
-    """Writes those of one choice, whose tokens it must be given in order."""
+    """Writes those of one choice, whose tokens it must be given in order.
+
+    A token's alternatives are left as a function that returns them. They are then made one token at
+    a time while the JSON is written, which saves memory and lets other threads run.
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._text_offset = 0
 
     def for_chat(self, logprobs: Sequence[TokenLogprob]) -> Json:
-        return {"content": [self._chat_entry(logprob) for logprob in logprobs]}
+        return {"content": [partial(self._chat_entry, logprob) for logprob in logprobs]}
 
     def for_completion(self, logprobs: Sequence[TokenLogprob]) -> Json:
         return {
             "tokens": [self._text(logprob.token_id) for logprob in logprobs],
             "token_logprobs": [logprob.logprob for logprob in logprobs],
-            "top_logprobs": [self._top_by_text(logprob) for logprob in logprobs],
+            "top_logprobs": [partial(self._top_by_text, logprob) for logprob in logprobs],
             "text_offset": [self._advance_offset(logprob.token_id) for logprob in logprobs],
         }
 

@@ -38,7 +38,7 @@ _CHAT_FIELDS = (
 _COMPLETION_FIELDS = ("prompt", "echo", "best_of")
 
 
-@dataclass(slots=True, kw_only=True)
+@dataclass(slots=True, kw_only=True, eq=False)
 class CompletionRequest:
     """What a client asks of either completion route."""
 
@@ -70,11 +70,13 @@ def parse_completion(body: Json) -> CompletionRequest:
     return request
 
 
-def parse_chat(body: Json, style: Style) -> CompletionRequest:
+def parse_chat(body: Json, style: Style, system: str | None = None) -> CompletionRequest:
     """Read the body of a request to /v1/chat/completions."""
     fields = JsonObject("The request", body)
     request = _parse_common(fields, _CHAT_FIELDS, is_chat=True)
-    messages = [_shaped(message, index) for index, message in enumerate(read_messages(fields))]
+    messages = [
+        _shaped(message, index) for index, message in enumerate(read_messages(fields, system))
+    ]
     if fields.get_bool("logprobs", False):
         request.options["logprobs"] = fields.get_int("top_logprobs", 0, least=0)
     elif fields.get("top_logprobs"):
@@ -98,8 +100,11 @@ def parse_chat(body: Json, style: Style) -> CompletionRequest:
     return request
 
 
-def read_messages(fields: JsonObject) -> list[Json]:
-    """Return a request's messages, checked so that none can name a file or a URL."""
+def read_messages(fields: JsonObject, system: str | None) -> list[Json]:
+    """Return a request's messages, checked so that none can name a file or a URL.
+
+    `system` is put first, unless the client has sent a system message of its own.
+    """
     messages = normalize_messages(fields.get_list("messages"))
     if not messages:
         raise fields.invalid("messages", "a list of at least one message")
@@ -110,6 +115,8 @@ def read_messages(fields: JsonObject) -> list[Json]:
                     f"Message {index} has an image that is not a data URL. The server reads no "
                     "file and fetches no URL: send data:image/png;base64,..."
                 )
+    if system and not any(message["role"] in ("system", "developer") for message in messages):
+        messages.insert(0, {"role": "system", "content": system})
     return messages
 
 

@@ -3,10 +3,13 @@
 import asyncio
 import dataclasses
 import json
+import logging
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any
 
+from starlette.concurrency import run_in_threadpool
 from starlette.types import Receive, Send
 
 from exlkit.server.body import Json
@@ -15,11 +18,24 @@ from exlkit.server.errors import as_http_error
 from exlkit.server.requests import CompletionRequest
 from exlkit.util.errors import ExlkitError
 
+# Proxies and clients give up on a connection that is silent, as it is during a long prompt.
+KEEP_ALIVE_SECONDS = 5.0
+_LAST_EVENT = b"data: [DONE]\n\n"
+
+_log = logging.getLogger(__name__)
+
 
 class CompletionResponse:
+    """`on_generated` is called when every choice has ended, however little the client has read."""
+
     def __init__(
-        self, request: CompletionRequest, choices: Sequence[Choice], model_name: str
+        self,
+        request: CompletionRequest,
+        choices: Sequence[Choice],
+        model_name: str,
+        on_generated: Callable[[], None],
     ) -> None:
+        self._on_generated = on_generated
         self._request = request
         self._choices = choices
         if request.is_chat:
@@ -50,36 +66,63 @@ class CompletionResponse:
             disconnect.cancel()
 
     async def _send_whole(self, send: Send) -> None:
-        entries = []
-        for choice in self._choices:
-            deltas = [delta async for delta in choice.deltas()]
-            entries.append(choice.as_json(Delta.join(deltas)))
-        body = self._head | {"choices": entries} | self._totals()
+        collected: list[list[Delta]] = [[] for _ in self._choices]
+
+        async def collect(choice: Choice) -> None:
+            async for delta in choice.deltas():
+                collected[choice.index].append(delta)
+
+        def write_body() -> bytes:
+            entries = [
+                choice.as_json(Delta.join(collected[choice.index])) for choice in self._choices
+            ]
+            return _encode(self._head | {"choices": entries} | self._totals())
+
+        await self._follow_choices(collect)
+        body = await run_in_threadpool(write_body)  # with logprobs it can be very large
         await _send_headers(send, b"application/json")
-        await send({"type": "http.response.body", "body": json.dumps(body).encode()})
+        await send({"type": "http.response.body", "body": body})
 
     async def _send_events(self, send: Send) -> None:
-        async def send_event(data: Json) -> None:
-            body = b"data: %s\n\n" % json.dumps(data).encode()
-            await send({"type": "http.response.body", "body": body, "more_body": True})
+        await _send_headers(send, b"text/event-stream")
+        # Events wait here for the client, so that one that reads slowly delays nothing else.
+        events: asyncio.Queue[bytes] = asyncio.Queue()
+        producer = asyncio.create_task(self._produce_events(events.put_nowait))
+        try:
+            while (event := await _next_event(events)) != _LAST_EVENT:
+                await send({"type": "http.response.body", "body": event, "more_body": True})
+            await send({"type": "http.response.body", "body": event})
+        finally:
+            producer.cancel()
 
-        async def follow(choice: Choice) -> None:
+    async def _produce_events(self, put: Callable[[bytes], None]) -> None:
+        async def forward(choice: Choice) -> None:
             async for delta in choice.deltas():
                 data = self._head | {"choices": [choice.as_json(delta)]}
                 if delta.finish_reason:
                     data["timings"] = dataclasses.asdict(choice.result.metrics)
-                await send_event(data)
+                put(_event(data))
 
-        await _send_headers(send, b"text/event-stream")
+        try:
+            await self._follow_choices(forward)
+            if self._request.include_usage:
+                put(_event(self._head | {"choices": []} | self._totals()))
+        except Exception as error:
+            if not isinstance(error, ExlkitError):
+                _log.exception("A stream failed")
+            put(_event(as_http_error(error).body()))
+        put(_LAST_EVENT)
+
+    async def _follow_choices(self, follow: Callable[[Choice], Coroutine[Any, Any, None]]) -> None:
+        """Follow all the choices at once. The first error ends them all, and is raised."""
         try:
             async with asyncio.TaskGroup() as group:
                 for choice in self._choices:
                     group.create_task(follow(choice))
-            if self._request.include_usage:
-                await send_event(self._head | {"choices": []} | self._totals())
-        except* ExlkitError as errors:
-            await send_event(as_http_error(errors.exceptions[0]).body())
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        finally:
+            self._on_generated()
 
     def _totals(self) -> Json:
         """Return `usage`, in which each prompt counts once, and the first choice's `timings`."""
@@ -95,6 +138,24 @@ class CompletionResponse:
             "prompt_tokens_details": {"cached_tokens": cached_tokens},
         }
         return {"usage": usage, "timings": dataclasses.asdict(all_metrics[0])}
+
+
+def _encode(body: Json) -> bytes:
+    """Return a body as JSON. The functions in it are called, and stand for what they return."""
+    return json.dumps(body, default=lambda function: function()).encode()
+
+
+def _event(data: Json) -> bytes:
+    return b"data: %s\n\n" % _encode(data)
+
+
+async def _next_event(events: asyncio.Queue[bytes]) -> bytes:
+    """Return the next event, or a comment if none comes for a while."""
+    try:
+        async with asyncio.timeout(KEEP_ALIVE_SECONDS):
+            return await events.get()
+    except TimeoutError:
+        return b": keep-alive\n\n"
 
 
 async def _send_headers(send: Send, content_type: bytes) -> None:

@@ -1,14 +1,14 @@
 """Admits completion requests, starts their streams on the model, and ends them at shutdown."""
 
-import asyncio
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
+from starlette.concurrency import run_in_threadpool
 from starlette.types import Receive, Send
 
 from exlkit.chat.tools import Style
 from exlkit.generation.options import CONSTRAINTS, Options
-from exlkit.generation.stream import Stream
 from exlkit.model import Model
 from exlkit.server.body import Json
 from exlkit.server.choices import Choice
@@ -21,51 +21,67 @@ class Service:
     """Serves one model under `name`.
 
     `defaults` are options for requests that do not give their own. `max_queue` is the most
-    sequences that may be running or waiting.
+    sequences that may be running or waiting. `system` opens each chat that has no system message.
     """
 
     def __init__(
-        self, model: Model, name: str, defaults: Mapping[str, Any], max_queue: int
+        self,
+        model: Model,
+        name: str,
+        *,
+        defaults: Mapping[str, Any],
+        max_queue: int,
+        system: str | None = None,
     ) -> None:
         self.model = model
         self.name = name
         self.style = Style.of(model._requests.chat)
-        self.open_sequences = 0
+        self.system = system
         self.is_stopping = False
         self._defaults = defaults
         self._max_queue = max_queue
-        self._streams: set[Stream] = set()
+        # The requests that hold places in the queue, with the choices that have started.
+        self._admitted: dict[CompletionRequest, list[Choice]] = {}
+
+    @property
+    def open_sequences(self) -> int:
+        return sum(request.choice_count for request in self._admitted)
 
     def stop(self) -> None:
         """End every open request with an error, and refuse new ones."""
         self.is_stopping = True
-        for stream in list(self._streams):
-            stream.cancel()
+        for choices in list(self._admitted.values()):
+            for choice in choices:
+                choice.stream.cancel()
 
     async def complete(self, request: CompletionRequest, receive: Receive, send: Send) -> None:
         """Generate a request's choices and send them. An error before the first byte is raised."""
-        self._admit(request.choice_count)
-        choices: list[Choice] = []
+        choices = self._admit(request)
+        release = partial(self._release, request)
         try:
             # Encoding a long prompt or compiling a grammar must not hold up other streams.
-            await asyncio.to_thread(self._start_choices, request, choices)
-            self._streams.update(choice.stream for choice in choices)
+            await run_in_threadpool(self._start_choices, request, choices)
             if self.is_stopping:
                 raise shutting_down()
-            await CompletionResponse(request, choices, self.name).send(receive, send)
+            await CompletionResponse(request, choices, self.name, release).send(receive, send)
         finally:
-            self.open_sequences -= request.choice_count
-            for choice in choices:
-                choice.stream.cancel()
-                self._streams.discard(choice.stream)
+            release()
 
-    def _admit(self, count: int) -> None:
+    def _admit(self, request: CompletionRequest) -> list[Choice]:
+        """Take places in the queue for a request, and return the list for its choices."""
+        count = request.choice_count
         limit = self._max_queue
         if count > limit:
             raise HttpError(400, f"The request asks for {count} choices, and the limit is {limit}.")
         if self.open_sequences + count > limit:
             raise HttpError(429, f"The queue is full, at {limit} sequences. Try again shortly.")
-        self.open_sequences += count
+        self._admitted[request] = []
+        return self._admitted[request]
+
+    def _release(self, request: CompletionRequest) -> None:
+        """Give up a request's places, and cancel what is left of it. It may be called twice."""
+        for choice in self._admitted.pop(request, []):
+            choice.stream.cancel()
 
     def _start_choices(self, request: CompletionRequest, choices: list[Choice]) -> None:
         """Add each choice to the list as it starts, so that an error leaves none running unseen."""

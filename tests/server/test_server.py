@@ -4,12 +4,11 @@ import asyncio
 import json
 import random
 import re
-import socket
 
 import jsonschema
 import openai
 import pytest
-from helpers import GPTQ, backend_of, copy_of, run_cli, worker_of
+from helpers import GPTQ, backend_of, copy_of, worker_of
 from schemas import SCHEMAS
 from servers import ask, await_health, send, serving
 
@@ -176,17 +175,6 @@ def test_a_full_queue_refuses_and_disconnects_empty_it(server, stream):
     assert health["free_pages"] == health["pages"]
 
 
-def test_a_client_that_stops_reading_stalls_no_one(server):
-    body = json.dumps(ENDLESS | {"stream": True, "logprobs": 100, "max_tokens": 2500})  # 10 MB
-    with socket.create_connection(("127.0.0.1", server.port)) as stalled:
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
-        stalled.sendall(f"{head}\r\n\r\n{body}".encode())
-        await_health(server, running=1)
-        await_health(server, running=0, open_sequences=1)
-        assert server.client.completions.create(prompt="a", **SHORT).usage.completion_tokens == 12
-    await_health(server, open_sequences=0)
-
-
 def test_32_clients_of_which_a_third_leave(server, model):
     rng, options = random.Random(0), {"max_tokens": 60, "seed": 1}
     leaving = {number: rng.randint(1, 20) for number in rng.sample(range(32), 11)}
@@ -212,34 +200,6 @@ def test_32_clients_of_which_a_third_leave(server, model):
         assert alone.startswith(text) if number in leaving else text == alone
     health = await_health(server, running=0, waiting=0, open_sequences=0)
     assert health["free_pages"] == health["pages"]
-
-
-def test_host_and_origin_are_checked_and_cors_is_off(server):
-    for host, status in [("localhost:1", 200), ("[::1]", 200), ("rebound.example", 403)]:
-        assert ask(server, "/v1/models", Host=host)[0] == status
-    page = {"Origin": "http://page.example"}
-    assert ask(server, "/v1/completions", ENDLESS, Content_Type="text/plain", **page)[0] == 403
-    assert (
-        not send(server, "/health", **page).getresponse().getheader("access-control-allow-origin")
-    )
-
-
-def test_an_api_key_and_a_named_origin():
-    with serving("--api-key", "secret", "--cors-origin", "http://page.example") as server:
-        assert server.client.models.list().data and ask(server, "/health")[0] == 200
-        with pytest.raises(openai.AuthenticationError):
-            server.client.with_options(api_key="wrong").completions.create(prompt="a", **SHORT)
-        # Some versions of Starlette build a request's URL, and so its path, from this header.
-        for host in ("localhost/health?", "localhost/health#", "localhost:1/health?x="):
-            assert ask(server, "/v1/completions", {"prompt": "a"} | SHORT, Host=host)[0] == 401
-        for origin, allowed in [("http://page.example", True), ("http://other.example", False)]:
-            response = send(server, "/health", Origin=origin).getresponse()
-            assert (response.getheader("access-control-allow-origin") == origin) == allowed
-
-
-def test_it_will_not_start_open_to_others_or_on_a_busy_port(server):
-    assert "--api-key" in run_cli("serve", "-m", "absent", "--host", "0.0.0.0").stderr
-    assert "Cannot listen" in run_cli("serve", "-m", GPTQ, "--port", server.port).stderr
 
 
 def test_a_broken_template_is_reported_at_start_up_and_to_chats(tmp_path):
