@@ -7,8 +7,9 @@ import logging
 
 from exlkit.chat.template import ChatTemplate
 from exlkit.families.rope import Rope
-from exlkit.generation.options import Options
-from exlkit.generation.results import Chunk, Metrics, Result, TokenLogprob
+from exlkit.generation.options import LogitsProcessor, OptionKeywords, Options
+from exlkit.generation.prompts import Prompt
+from exlkit.generation.results import Chunk, FinishReason, Metrics, Result, TokenLogprob
 from exlkit.generation.status import Status
 from exlkit.generation.stream import Stream
 from exlkit.loading.info import ModelInfo
@@ -33,12 +34,16 @@ __all__ = [
     "CheckpointError",
     "Chunk",
     "ExlkitError",
+    "FinishReason",
     "LoadKeywords",
+    "LogitsProcessor",
     "Metrics",
     "Model",
     "ModelInfo",
+    "OptionKeywords",
     "Options",
     "Progress",
+    "Prompt",
     "PromptTooLongError",
     "RequestError",
     "Result",

@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import exlkit
 from kernels_bench.results import median_ratio
@@ -16,7 +17,7 @@ from kernels_bench.shapes import SHAPES
 from kernels_bench.synthetic import write_random_model
 from kernels_bench.timed import SAMPLING
 
-OPTIONS = SAMPLING | {"max_tokens": 64}
+OPTIONS: dict[str, Any] = SAMPLING | {"max_tokens": 64}
 PAIRS = 9
 _RECORD = {"name": {"type": "string", "maxLength": 40}, "age": {"type": "integer", "maximum": 120}}
 SCHEMA = {
@@ -57,7 +58,7 @@ def main() -> None:
                 notices = (re.search(rb":(\d+)/v1", line) for line in server.stderr or ())
                 port = int(next(filter(None, notices))[1])
 
-                def in_process(**extra: object) -> float:
+                def in_process(**extra: Any) -> float:
                     return decode_rate(model.stream([5], **OPTIONS, **extra))
 
                 compare("with a schema", lambda: in_process(schema=SCHEMA), in_process)

@@ -38,8 +38,17 @@ def run_draft_suite(suite: Suite, settings: Mapping[str, Any], progress: bool) -
     if suite.shape:
         raise exlkit.ExlkitError("--drafts needs a real model: random weights copy nothing.")
     threads, count = (suite.threads or [default_threads()])[0], max(2, *suite.n_gen)
-    plain = {**settings, "threads": threads, "ngram_draft": False, "draft_model": None}
-    drafting = {**settings, "threads": threads, "ngram_draft": not settings.get("draft_model")}
+    plain: dict[str, Any] = {
+        **settings,
+        "threads": threads,
+        "ngram_draft": False,
+        "draft_model": None,
+    }
+    drafting: dict[str, Any] = {
+        **settings,
+        "threads": threads,
+        "ngram_draft": not settings.get("draft_model"),
+    }
     results = new_results(dataclasses.asdict(suite) | drafting)
     with exlkit.load(suite.model, **drafting) as model, exlkit.load(suite.model, **plain) as other:
         results["backend"] = model.backend
@@ -48,7 +57,11 @@ def run_draft_suite(suite: Suite, settings: Mapping[str, Any], progress: bool) -
             prompt = chat if model.info.chat_template else request
             rates: list[list[float]] = [[], []]
             for seed in tracked(range(suite.repetitions + 1), name, progress):  # the first warms up
-                options = SAMPLING | {"temperature": temperature, "seed": seed, "max_tokens": count}
+                options: dict[str, Any] = SAMPLING | {
+                    "temperature": temperature,
+                    "seed": seed,
+                    "max_tokens": count,
+                }
                 for side, one in zip(rates, (model, other), strict=True):
                     arrivals = [time.perf_counter() for _ in one.stream(prompt, **options)]
                     side.append((count - 1) / (arrivals[-1] - arrivals[0]))

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import exlkit
-from exlkit.internals import backend_of
 
 
 def measure_footprint(folder: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -50,8 +49,8 @@ def _main() -> None:
         figures = {
             "load_seconds": seconds,
             "peak_memory_bytes": _peak_bytes(),
-            "weight_bytes": backend_of(model).weight_bytes,
-            "cache_bytes": backend_of(model).cache_bytes,
+            "weight_bytes": model.status.weight_bytes,
+            "cache_bytes": model.status.cache_bytes,
         }
     print(json.dumps(figures))
 

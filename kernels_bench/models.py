@@ -14,7 +14,6 @@ import numpy as np
 import exlkit
 from exlkit.backends.cpu.machine import default_threads
 from exlkit.checkpoint.folder import Checkpoint
-from exlkit.internals import backend_of
 from exlkit.loading.opening import find_model
 from exlkit.util.progress import tracked
 from kernels_bench.footprint import measure_footprint
@@ -113,7 +112,7 @@ def _measure(
         rates = [sample.tokens_per_second for sample in samples[case]]
         row = _row(case, threads, samples[case])
         if bandwidths[case]:
-            read = [rate * backend_of(model).weight_bytes for rate in rates]
+            read = [rate * model.status.weight_bytes for rate in rates]
             row["bandwidth_gb_s"] = statistics.median(bandwidths[case]) / 1e9
             row["bandwidth_share"] = median_ratio(read, bandwidths[case])
         row["peers"] = {

@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 
 import exlkit
 from exlkit.backends.protocol import Span
-from exlkit.internals import backend_of
 from kernels_bench.shapes import SHAPES
 from kernels_bench.synthetic import write_random_model
 
@@ -46,7 +45,7 @@ def milliseconds_outside(
         inside += time.perf_counter() - began
         return row
 
-    backend_of(model).forward = replay  # type: ignore[method-assign]
+    model._worker.engine.backend.forward = replay  # type: ignore[method-assign]
     began = time.perf_counter()
     stream = model.stream(
         [5], max_tokens=TOKENS, temperature=temperature, top_p=0.95, ignore_eos=True

@@ -14,15 +14,15 @@ def logits_after(slots):
     return np.array([(seed >> 5 * i) % 32 / 8 for i in range(VOCAB)], np.float32)
 
 
-def slot_for(token, earlier):
-    """As in a real model, what is cached depends on all that came before."""
-    return zlib.crc32(np.array([*earlier, token], np.int64).tobytes())
+def slot_for(token, earlier, adapter):
+    """As in a real model, what is cached depends on all that came before, and on the adapter."""
+    return zlib.crc32(np.array([*earlier, token], np.int64).tobytes() + str(adapter).encode())
 
 
-def naive_logits(tokens):
+def naive_logits(tokens, adapter=None):
     slots = []
     for token in tokens:
-        slots.append(slot_for(token, slots))
+        slots.append(slot_for(token, slots, adapter))
     return logits_after(slots)
 
 
@@ -41,6 +41,7 @@ class FakeBackend:
         )
         self.cache = np.full((pages, page_size), -1, np.int64)
         self.passes = []
+        self.copies = 0
 
     def forward(self, spans):
         size = self.limits.page_size
@@ -51,7 +52,7 @@ class FakeBackend:
         for span in spans:
             assert 0 <= span.logits <= len(span.tokens) > 0
             for position, token in enumerate(span.tokens, span.start):
-                slot = slot_for(token, self.visible(span, position))
+                slot = slot_for(token, self.visible(span, position), span.adapter)
                 self.cache[span.pages[position // size], position % size] = slot
         for span in spans:
             end = span.start + len(span.tokens)
@@ -62,6 +63,7 @@ class FakeBackend:
         return self.cache[list(span.pages)].ravel()[:count].tolist()
 
     def copy(self, source, target, count):
+        self.copies += 1
         self.cache[target, :count] = self.cache[source, :count]
 
     def close(self):
@@ -69,12 +71,9 @@ class FakeBackend:
 
 
 class Letters:
-    """A token table in which token 0 is "a", 1 is "b", and so on."""
+    """A tokenizer in which token 0 is "a", 1 is "b", and so on."""
 
-    special_ids = frozenset()
-
-    def id_of(self, spelling):
-        return None
+    special_token_ids = frozenset()
 
     def token_bytes(self, token):
         return bytes([97 + token])

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -88,3 +89,23 @@ def worker_of(model):
 
 def backend_of(model):
     return model._worker.engine.backend
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def record_passes(model, monkeypatch):
+    """Return a list that gets the length of each span of each forward pass from now on."""
+    backend, passes = backend_of(model), []
+    forward = backend.forward
+
+    def recording(spans):
+        passes.append([len(span.tokens) for span in spans])
+        return forward(spans)
+
+    monkeypatch.setattr(backend, "forward", recording)
+    return passes

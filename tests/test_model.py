@@ -127,6 +127,7 @@ def test_a_dropped_stream_is_cancelled(roomy):
     stream = roomy.stream("Hi", **ENDLESS)
     channel = stream._channel
     del stream
+    channel.wait(channel.has_ended)
     assert channel.result().finish_reason == "cancelled"
 
 
@@ -177,7 +178,11 @@ def test_nan_fails_only_the_request_that_meets_it(tmp_path, model):
         ("Hi", {"temperature": -1}, "temperature is -1"),
         ("Hi", {"temperature": float("nan")}, "temperature is nan"),
         ("Hi", {"top_p": 1.5}, "top_p"),
-        ("Hi", {"max_tokens": 0}, "max_tokens"),
+        ("Hi", {"max_tokens": -1}, "max_tokens"),
+        ("Hi", {"max_tokens": 2, "min_tokens": 3}, "min_tokens is 3"),
+        ("Hi", {"logits_processor": 1}, "should be a function"),
+        ("Hi", {"adapter": "sql"}, "no adapter named 'sql'"),
+        ("Hi", {"options": {"seed": 1}}, "should be an exlkit.Options"),
         ("Hi", {"max_tokens": True}, "max_tokens"),
         ("Hi", {"seed": "1"}, "seed"),
         ("Hi", {"stop": [None]}, "stop"),
@@ -194,7 +199,7 @@ def test_nan_fails_only_the_request_that_meets_it(tmp_path, model):
     ],
 )
 def test_bad_requests(model, prompt, options, named):
-    with pytest.raises(ExlkitError, match=named):
+    with pytest.raises(exlkit.RequestError, match=named):
         model.stream(prompt, **options)
 
 

@@ -27,7 +27,7 @@ LAYERS = [
     "chat vision",
     "generation",
     "loading",
-    "model internals __init__",
+    "model __init__",
     "kernels_bench server compat",
     "cli __main__",
 ]

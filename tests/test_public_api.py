@@ -12,15 +12,15 @@ from exlkit.loading.settings import Settings
 
 # Names may be added here, and never removed.
 PUBLIC = {
-    exlkit: "BackendError ChatTemplate CheckpointError Chunk ExlkitError LoadKeywords "
-    "Metrics Model ModelInfo "
-    "Options Progress PromptTooLongError RequestError Result Rope Status Stream "
-    "TokenLogprob TokenStreamer Tokenizer inspect load load_tokenizer",
+    exlkit: "BackendError ChatTemplate CheckpointError Chunk ExlkitError FinishReason "
+    "LoadKeywords LogitsProcessor Metrics Model ModelInfo OptionKeywords Options Progress Prompt "
+    "PromptTooLongError RequestError Result Rope Status Stream TokenLogprob TokenStreamer "
+    "Tokenizer inspect load load_tokenizer",
     exlkit.compat: "Settings StreamingGenerator",
 }
 MEMBERS = {
-    exlkit.Model: "close encode generate generate_many logits status stream",
-    exlkit.Stream: "cancel result",
+    exlkit.Model: "close encode fit generate generate_many logits score status stream",
+    exlkit.Stream: "cancel progress result wait",
     exlkit.TokenStreamer: "flush is_holding matched push",
     exlkit.Tokenizer: "bos_token_id decode encode eos_token_id id_to_token pad_token_id "
     "special_token_ids token_bytes token_to_id",
@@ -31,7 +31,7 @@ MEMBERS = {
     exlkit.Metrics: "accepted_tokens cached_tokens decode_seconds decode_tokens_per_second "
     "drafted_tokens first_token_seconds generated_tokens image_seconds prompt_seconds "
     "prompt_tokens prompt_tokens_per_second queue_seconds",
-    exlkit.ModelInfo: "architecture bits_per_weight bos_token_id cache_bytes cache_tokens "
+    exlkit.ModelInfo: "adapters architecture bits_per_weight bos_token_id cache_bytes cache_tokens "
     "chat_eos_token_ids chat_template context eos_token_ids format gpu_plan layers path rope "
     "runs_on_cpu sampling_defaults sources takes_images token_names vocab_size warnings "
     "weight_bytes",
@@ -40,14 +40,14 @@ MEMBERS = {
 }
 KEYWORDS = {
     Settings: "backend cache_bits cache_tokens chat_template context draft_model gpu_split "
-    "image_options ngram_draft progress quantize_head reuse_prefix rope_alpha rope_scale rope_yarn "
+    "image_options lora "
+    "ngram_draft progress quantize_head reuse_prefix rope_alpha rope_scale rope_yarn "
     "tensor_parallel threads",
-    exlkit.Options: "banned_strings choices decode_special_tokens dry_allowed_length dry_base "
-    "dry_multiplier dry_range dry_sequence_breakers frequency_penalty grammar ignore_eos "
-    "logit_bias logprobs logprobs_after_sampling max_tokens min_p penalize_prompt "
-    "presence_penalty regex "
-    "repetition_penalty schema seed stop temperature token_healing tools top_k top_p typical_p "
-    "xtc_probability xtc_threshold",
+    exlkit.Options: "adapter banned_strings choices decode_special_tokens dry_allowed_length "
+    "dry_base dry_multiplier dry_range dry_sequence_breakers frequency_penalty grammar ignore_eos "
+    "logit_bias logits_processor logprobs logprobs_after_sampling max_tokens min_p min_tokens "
+    "penalize_prompt presence_penalty read_ahead regex repetition_penalty schema seed stop "
+    "temperature token_healing tools top_k top_p typical_p xtc_probability xtc_threshold",
 }
 
 

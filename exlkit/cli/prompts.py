@@ -7,7 +7,7 @@ from typing import Any
 from exlkit.chat.messages import join_content
 from exlkit.cli import file_values, flags
 from exlkit.generation.options import Options
-from exlkit.generation.requests import Prompt
+from exlkit.generation.prompts import Prompt
 from exlkit.loading.settings import Settings
 from exlkit.model import Model
 from exlkit.util.errors import RequestError

@@ -15,9 +15,8 @@ from typing import Any
 import numpy as np
 
 from exlkit.generation.options import Options
-from exlkit.generation.reply import Reply
+from exlkit.generation.reply import Reply, StopConditions
 from exlkit.generation.results import Chunk, TokenLogprob
-from exlkit.internals import paced_chunks, requests_of
 from exlkit.model import Model
 from exlkit.text.literal import LiteralEncoder
 from exlkit.text.tokenizer import checked_text
@@ -124,7 +123,7 @@ class _Tokenizer:
     """`ExLlamaV2Tokenizer`, with its defaults: no BOS, and special tokens read as plain text."""
 
     def __init__(self, model: Model) -> None:
-        self._model, self._table = model, requests_of(model).table
+        self._model, self._table = model, model.tokenizer._table
         special = [self._table.spelling(token) or "" for token in self._table.special_ids]
         self._plain = LiteralEncoder(self._table, special)
         named = self._table.id_of(self._table.named.get("eos_token", ""))
@@ -207,7 +206,7 @@ class StreamingGenerator:
     def set_stop_conditions(self, stop_conditions: Iterable[str | int]) -> None:
         """Replaces the default, which is every EOS token."""
         self._stops = Options(stop=list(stop_conditions)).stops
-        table = requests_of(self.model).table
+        table = self.model.tokenizer._table
         ids = {table.id_of(stop) if isinstance(stop, str) else stop for stop in self._stops}
         if not self._has_warned and ids.isdisjoint(self.model.info.chat_eos_token_ids):
             self._has_warned = True
@@ -272,7 +271,8 @@ class StreamingGenerator:
             )
         (token,), healed = chunk.token_ids, b""
         if self._request.pop("token_healing", False):
-            healed = requests_of(self.model).healed_bytes(self._sequence)
+            if len(self.model.encode(self._sequence, token_healing=True)) < len(self._sequence):
+                healed = self.model.tokenizer.token_bytes(self._sequence[-1])
             del self._sequence[len(self._sequence) - bool(healed) :]
         self._sequence.append(token)
         self._held += [] if healed else [chunk]
@@ -300,11 +300,8 @@ class StreamingGenerator:
         return found
 
     def _new_reply(self) -> Reply:
-        options = Options(
-            stop=self._stops,
-            decode_special_tokens=self._request.get("decode_special_tokens", False),
-        )
-        return Reply(requests_of(self.model).table, (), options, shows_last=False)
+        shows_special = self._request.get("decode_special_tokens", False)
+        return Reply(StopConditions(self.model.tokenizer, self._stops, shows_special))
 
     def _follow_settings(self, ban_tokens: Sequence[int]) -> Iterator[Chunk]:
         """The engine runs a little ahead. If the settings have changed, it goes back to here."""
@@ -322,10 +319,9 @@ class StreamingGenerator:
             options = _as_options(self._settings, ban_tokens, self.model.info.vocab_size)
             options |= self._request
             self._chunks = None  # dropping it cancels it
-            self._chunks, self._started_with = (
-                paced_chunks(self.model, self._sequence, options),
-                state,
-            )
+            stream = self.model.stream(self._sequence, read_ahead=32, **options)
+            stream.wait()
+            self._chunks, self._started_with = stream, state
         return self._chunks
 
 

@@ -3,69 +3,111 @@
 import time
 
 from exlkit.backends.protocol import Backend
-from exlkit.generation.jobs import Job
+from exlkit.generation.drafts import DraftProposer
+from exlkit.generation.jobs import Job, PassTime
 from exlkit.generation.scheduler import Scheduler
 
 # Cancelling and other streams wait for a step, so prompts are cut into chunks of about this long.
 STEP_SECONDS = 0.25
-# Fewer tokens than this cost more each, on any backend.
+# Chunks are multiples of this. Fewer tokens cost more each, on any backend.
 CHUNK_UNIT = 32
 
 
 class Engine:
-    """Synchronous, and for one thread."""
+    """Runs jobs on a backend, one forward pass a step. It is for one thread only."""
 
-    def __init__(self, backend: Backend, reuse_prefix: bool = True) -> None:
+    def __init__(
+        self, backend: Backend, reuse_prefix: bool = True, proposer: DraftProposer | None = None
+    ) -> None:
         self.backend = backend
-        self.scheduler = Scheduler(backend.limits, backend.copy, reuse_prefix)
-        self._prompt_budget = CHUNK_UNIT
+        self.scheduler = Scheduler(backend.limits, backend.copy, reuse_prefix, proposer)
+        # Jobs that wait for their readers. They hold no pages, and resume from the prefix cache.
+        self.paused: list[Job] = []
+        # The most prompt tokens in the next pass.
+        self.prompt_budget = backend.limits.min_chunk_tokens
+        self._proposer = proposer
 
     @property
     def jobs(self) -> list[Job]:
+        """The running and waiting jobs."""
         return [*self.scheduler.running, *self.scheduler.waiting]
 
     @property
     def is_idle(self) -> bool:
-        return not (self.scheduler.running or self.scheduler.waiting)
+        """Whether a step would have nothing to do."""
+        if self.scheduler.running or self.scheduler.waiting:
+            return False
+        return not any(job.can_resume for job in self.paused)
 
     def submit(self, job: Job) -> None:
         self.scheduler.waiting.append(job)
 
-    def step(self) -> None:
-        """A job's own error ends that job. A backend's error is raised."""
+    def step(self) -> bool:
+        """Run one forward pass if there is any work, and return whether there was.
+
+        An error of one job ends that job alone. An error of the backend is raised.
+        """
+        for job in [job for job in self.paused if job.can_resume]:
+            self.paused.remove(job)
+            self.submit(job)
         for job in self.jobs:
-            if job.cancelled:
+            if job.is_cancelled:
                 self._end(job)
-        planned = self.scheduler.plan(self._prompt_budget)
+        planned = self.scheduler.plan(self.prompt_budget)
         if not planned:
-            return
+            return False
+
         spans = [span for _, span in planned]
         began = time.perf_counter()
         logits = self.backend.forward(spans)
-        ended = time.perf_counter()
-        self._fit_budget(sum(len(span.tokens) for span in spans), ended - began)
+        pass_time = PassTime(began, time.perf_counter())
+        self._fit_budget(sum(len(span.tokens) for span in spans), pass_time.ended - began)
 
-        row = 0
+        first_row = 0
         for job, span in planned:
-            rows, row = logits[row : row + span.logits], row + span.logits
+            rows = logits[first_row : first_row + span.logits]
+            first_row += span.logits
             try:
-                is_complete = job.advance(span, rows, began, ended)
+                is_complete = job.advance(span, rows, pass_time)
             except Exception as error:
                 self._end(job, error)
-            else:
-                self.scheduler.commit(job, span.start + len(span.tokens))
-                if is_complete:
-                    self._end(job)
+                continue
+            self.scheduler.commit(job, span.start + len(span.tokens))
+            if is_complete:
+                self._end(job)
+            elif job.should_pause:
+                self.scheduler.remove(job)
+                self.paused.append(job)
+        return True
 
-    def end_all(self, error: Exception | None) -> None:
-        for job in self.jobs:
+    def fail_step(self, error: Exception) -> None:
+        """End the jobs that a failed step was working on. Those that wait still get their turn."""
+        # With none running, the fault lay in admitting one, and would only recur.
+        for job in list(self.scheduler.running) or self.jobs:
             self._end(job, error)
+
+    def cancel_all(self) -> None:
+        """End every job as if it had been cancelled."""
+        self.scheduler.waiting.extend(self.paused)
+        self.paused.clear()
+        for job in self.jobs:
+            self._end(job)
+
+    def close(self) -> None:
+        """Free the backend, and the draft model if there is one."""
+        self.backend.close()
+        if self._proposer is not None:
+            self._proposer.close()
 
     def _end(self, job: Job, error: Exception | None = None) -> None:
         self.scheduler.remove(job)
         job.end(error)
 
     def _fit_budget(self, tokens: int, seconds: float) -> None:
-        if tokens >= CHUNK_UNIT:
-            affordable = min(tokens * STEP_SECONDS / max(seconds, 1e-9), 1 << 20)
-            self._prompt_budget = max(1, int(affordable) // CHUNK_UNIT) * CHUNK_UNIT
+        """Size the next prompt chunk by the speed of the last pass."""
+        if tokens < CHUNK_UNIT or seconds <= 0:
+            return
+        affordable = int(tokens * STEP_SECONDS / seconds)
+        rounded = affordable - affordable % CHUNK_UNIT
+        # Where a pass has a fixed cost above STEP_SECONDS, no chunk is short enough.
+        self.prompt_budget = max(rounded, self.backend.limits.min_chunk_tokens)

@@ -1,8 +1,8 @@
 """The job that continues a sequence."""
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,22 +10,24 @@ from numpy.typing import NDArray
 
 from exlkit.backends.protocol import Span
 from exlkit.generation.bans import BanGuard
-from exlkit.generation.drafts import Drafter
-from exlkit.generation.jobs import Job
+from exlkit.generation.channel import Channel
+from exlkit.generation.drafts import DraftPolicy
+from exlkit.generation.jobs import Job, PassTime
 from exlkit.generation.options import Options
+from exlkit.generation.processor import ProcessorRunner
 from exlkit.generation.prompt_images import PromptImages
 from exlkit.generation.reply import Reply
 from exlkit.generation.results import Chunk, FinishReason, Result, TokenLogprob
 from exlkit.generation.sampler import Sampler
 from exlkit.generation.timing import Timing
+from exlkit.util.errors import RequestError
+from exlkit.util.progress import Progress
 
 if TYPE_CHECKING:
     from exlkit.generation.grammar.constraint import Constraint
 
-Event = Chunk | Result | Exception
-
-# The chunk with which a paced job steps out of the engine, until it is submitted again.
-PAUSED = Chunk(text="", token_ids=[])
+# Each rewind costs a forward pass, so without a limit one token could cost a whole vocabulary's.
+MAX_REWINDS_PER_TOKEN = 1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,14 +35,14 @@ class Healing:
     """The prompt's last token was taken off, and the reply's first must start with its bytes."""
 
     allowed: NDArray[np.bool_]
-    length: int
+    byte_count: int
 
 
 class GenerationJob(Job):
-    """Emits a Chunk for each token, and then one Result or exception.
+    """Puts a `Chunk` into its channel for each token, and then one `Result` or exception.
 
     A token is sampled, then held while it might start a banned string, and then released to the
-    reply. Until then it can be undone.
+    reply. Until it is released it can be undone.
     """
 
     def __init__(
@@ -49,150 +51,228 @@ class GenerationJob(Job):
         options: Options,
         sampler: Sampler,
         reply: Reply,
+        channel: Channel,
         *,
         context: int,
-        emit: Callable[[Event], None],
+        images: PromptImages | None = None,
         healing: Healing | None = None,
         constraint: "Constraint | None" = None,
-        drafter: Drafter | None = None,
-        pictures: PromptImages | None = None,
+        ban_guard: BanGuard | None = None,
+        processor: ProcessorRunner | None = None,
     ) -> None:
-        super().__init__(list(prompt), pictures)
-        self._prompt_length = self._released = len(prompt)
-        self._sampler, self._reply, self._emit = sampler, reply, emit
-        self._healing, self._constraint, self._drafter = healing, constraint, drafter
-        wanted = len(prompt) + (options.max_tokens or context)
-        self._limit = min(wanted, context)
-        self._at_limit: FinishReason = "length" if wanted <= context else "context"
-        self._guard = BanGuard(options.banned_strings) if any(options.banned_strings) else None
+        super().__init__(list(prompt), images, options.adapter)
+        self._sampler = sampler
+        self._reply = reply
+        self._channel = channel
+        self._healing = healing
+        self._constraint = constraint
+        self._ban_guard = ban_guard
+        self._processor = processor
+
+        # These four are lengths of `tokens`, so they count the prompt too.
+        self._prompt_length = len(prompt)
+        self._released_length = len(prompt)
+        self._min_length = len(prompt) + options.min_tokens
+        self._max_length = context
+        self._reason_at_max_length: FinishReason = "context"
+        if options.max_tokens is not None and len(prompt) + options.max_tokens <= context:
+            self._max_length = len(prompt) + options.max_tokens
+            self._reason_at_max_length = "length"
+        self._only_fills_cache = options.max_tokens == 0
+
         self._blocked: dict[int, list[int]] = {}  # tokens that began a banned string, by position
         self._logprobs: list[TokenLogprob] | None = None if options.logprobs is None else []
-        self._timing = Timing(
-            len(prompt), time.perf_counter(), pictures.seconds if pictures else 0.0
-        )
         self._texts: list[str] = []
-        self._reason: FinishReason | None = None
-        self.pause_every: int | None = None
-        self._paused_at = len(prompt)
-        self._is_pausing = False
+        self._finish_reason: FinishReason | None = None
+        self._draft_policy = DraftPolicy()
+        image_seconds = 0.0 if images is None else images.seconds
+        self._timing = Timing(len(prompt), time.perf_counter(), image_seconds)
+        channel.progress = Progress("queued", 0, len(prompt))
 
     @property
     def first_wanted(self) -> int:
-        return len(self.tokens) - 1
+        return len(self.tokens) if self._only_fills_cache else len(self.tokens) - 1
 
     @property
     def settled(self) -> int:
-        return self._released - 1
+        return len(self.tokens) if self._only_fills_cache else self._released_length - 1
 
-    def draft(self, most: int) -> list[int]:
-        most = min(most, self._limit - len(self.tokens) - 1)
-        is_decoding = len(self.tokens) > self._prompt_length  # or it would count as prompt time
-        return (
-            self._drafter.draft(self.tokens, most) if self._drafter and most and is_decoding else []
-        )
+    @property
+    def is_cancelled(self) -> bool:
+        return self._channel.is_cancelled
 
-    def advance(self, span: Span, logits: NDArray[np.float32], began: float, ended: float) -> bool:
-        self._timing.note_pass(span.start, len(span.tokens), began, ended)
+    @property
+    def should_pause(self) -> bool:
+        return self._channel.is_full
+
+    @property
+    def can_resume(self) -> bool:
+        return self._channel.has_room
+
+    def draft_length(self, limit: int) -> int:
+        limit = min(limit, self._max_length - len(self.tokens) - 1)
+        # A draft beside the prompt's last token would count as prompt time.
+        if limit <= 0 or len(self.tokens) == self._prompt_length:
+            return 0
+        return min(limit, self._draft_policy.next_length())
+
+    def advance(self, span: Span, logits: NDArray[np.float32], pass_time: PassTime) -> bool:
+        self._timing.record_pass(span.start, len(span.tokens), pass_time)
+        if span.start < self._prompt_length:
+            self._note_prompt_progress(span.start + len(span.tokens))
+
+        # Each row after the first is valid only if the draft token before it was sampled.
         draft = span.tokens[len(self.tokens) - span.start :]
         accepted = 0
         for row in logits:
-            if self._constraint and not self._constraint.wait(ended):
-                break  # others must not wait for its mask, so the next pass computes this row again
+            if self._constraint is not None and not self._constraint.wait(pass_time.ended):
+                break  # its mask is late, so the next pass computes this row again
             token = self._sample(row)
             is_kept = self._review(token)
             if not is_kept or accepted == len(draft) or token != draft[accepted]:
                 break
             accepted += 1
-            if self._reason:
+            if self._finish_reason is not None:
                 break
-        if self._drafter and draft:
-            self._drafter.note(len(draft), accepted)
-        if self.pause_every and self._released >= self._paused_at + self.pause_every:
-            self._paused_at, self._is_pausing = self._released, self._reason is None
-        return self._reason is not None or self._is_pausing
+        if draft:
+            self._draft_policy.record(len(draft), accepted)
+        return self._finish_reason is not None
 
     def end(self, error: Exception | None) -> None:
-        if error is not None or self._is_pausing:
-            self._is_pausing = False
-            self._emit(error or PAUSED)
+        if error is not None:
+            self._channel.put(error)
             return
-        count = self._released - self._prompt_length
-        if self._reason is None:
-            held, self._reason = self._reply.finish("cancelled")
-            if held:
-                self._texts.append(held)
-                self._emit(Chunk(text=held, token_ids=[]))
-        drafts = (self._drafter.drafted, self._drafter.accepted) if self._drafter else (0, 0)
-        self._emit(
-            Result(
-                text="".join(self._texts),
-                token_ids=self.tokens[self._prompt_length : self._released],
-                prompt_token_ids=self.tokens[: self._prompt_length],
-                finish_reason=self._reason,
-                metrics=self._timing.metrics(count, *drafts),
-                logprobs=self._logprobs and self._logprobs[:count],
-            )
+        if self._finish_reason is None:
+            held_text, self._finish_reason = self._reply.finish("cancelled")
+            if held_text:
+                self._emit(held_text, [], None)
+        count = self._released_length - self._prompt_length
+        drafts = self._draft_policy
+        result = Result(
+            text="".join(self._texts),
+            token_ids=self.tokens[self._prompt_length : self._released_length],
+            prompt_token_ids=self.tokens[: self._prompt_length],
+            finish_reason=self._finish_reason,
+            metrics=self._timing.metrics(count, drafts.drafted_tokens, drafts.accepted_tokens),
+            logprobs=None if self._logprobs is None else self._logprobs[:count],
         )
+        self._channel.put(result)
+
+    def _note_prompt_progress(self, computed: int) -> None:
+        total = self._prompt_length
+        if computed >= total:
+            self._channel.progress = Progress("reply", total, total)
+            if self._only_fills_cache:
+                self._finish_reason = "length"
+        elif computed > self._channel.progress.done:  # a preempted job may start further back
+            self._channel.progress = Progress("prompt", computed, total)
 
     def _sample(self, logits: NDArray[np.float32]) -> int:
-        position = len(self.tokens)
-        allowed = self._constraint.allowed() if self._constraint else None
-        if self._healing and position == self._prompt_length:
-            allowed = self._healing.allowed
-        token = self._sampler.sample(logits, allowed, self._blocked.get(position, ()))
-        self._timing.note_token(time.perf_counter())
+        """Sample the next token, and append it."""
+        allowed = self._allowed_tokens()
+        blocked = self._blocked_tokens(allowed)
+        process = None
+        if self._processor is not None:
+            process = partial(self._processor.run, self.tokens, allowed, blocked)
+        token = self._sampler.sample(logits, allowed, blocked, process)
+        self._timing.record_token(time.perf_counter())
         self.tokens.append(token)
-        if self._constraint:
+        if self._constraint is not None:
             self._constraint.push(token)
-        if self._logprobs is not None and self._sampler.logprob:
+        if self._logprobs is not None and self._sampler.logprob is not None:
             self._logprobs.append(self._sampler.logprob)
         return token
 
+    def _allowed_tokens(self) -> NDArray[np.bool_] | None:
+        """Return a mask of the tokens that may come next, or None if all may."""
+        if self._healing is not None and len(self.tokens) == self._prompt_length:
+            return self._healing.allowed
+        return None if self._constraint is None else self._constraint.allowed()
+
+    def _blocked_tokens(self, allowed: NDArray[np.bool_] | None) -> list[int]:
+        """Return the tokens that may not come next, because of banned strings or `min_tokens`."""
+        blocked = self._blocked.get(len(self.tokens), [])
+        if len(self.tokens) >= self._min_length:
+            return blocked
+        ending_ids = list(self._reply.ending_ids)
+        # A grammar that allows nothing but the end has its way.
+        if allowed is not None and allowed.sum() == allowed[ending_ids].sum():
+            return blocked
+        return blocked + ending_ids
+
     def _review(self, token: int) -> bool:
-        """Releases what is safe. False if the new token completed a banned string, and is gone."""
-        ending = self._ending()
-        safe = held = len(self.tokens) - self._released
-        if self._guard and not self._reply.ends_at(token):
-            data = self._reply.bytes_of(token)[self._prompt_bytes_in(len(self.tokens) - 1) :]
-            safe, undone = self._guard.push(data)
+        """Release the tokens that the new one makes safe.
+
+        Return False if it completed a banned string, and has been taken back.
+        """
+        last_reason = self._reason_to_end()
+        held = len(self.tokens) - self._released_length
+        safe = held
+        if self._ban_guard is not None and token not in self._reply.ending_ids:
+            prompt_bytes = self._prompt_bytes_at(len(self.tokens) - 1)
+            safe, undone = self._ban_guard.push(self._reply.visible_bytes(token)[prompt_bytes:])
             if undone:
                 self._rewind(undone)
                 return False
-        for _ in range(held if ending else safe):
-            if self._reason is None:
-                self._release(ending if self._released == len(self.tokens) - 1 else None)
+        if last_reason is not None:
+            safe = held  # nothing will follow that could complete a banned string
+        for _ in range(safe):
+            is_newest = self._released_length == len(self.tokens) - 1
+            self._release(last_reason if is_newest else None)
+            if self._finish_reason is not None:
+                break
         return True
 
-    def _ending(self) -> FinishReason | None:
-        """Why no token may follow those sampled so far, if that is so."""
-        constraint, is_at_limit = self._constraint, len(self.tokens) >= self._limit
-        if constraint and constraint.is_finished and (is_at_limit or not constraint.can_end_itself):
-            return "stop"
-        return self._at_limit if is_at_limit else None
+    def _reason_to_end(self) -> FinishReason | None:
+        """Return why no token may follow those sampled so far, or None if one may."""
+        is_at_max_length = len(self.tokens) >= self._max_length
+        constraint = self._constraint
+        if constraint is not None and constraint.is_finished:
+            if is_at_max_length or not constraint.can_end_itself:
+                return "stop"
+            return None  # the next token will be EOS
+        return self._reason_at_max_length if is_at_max_length else None
 
-    def _prompt_bytes_in(self, position: int) -> int:
-        return self._healing.length if self._healing and position == self._prompt_length else 0
+    def _prompt_bytes_at(self, position: int) -> int:
+        """Return how many bytes of the token at a position only repeat the healed prompt's end."""
+        if self._healing is not None and position == self._prompt_length:
+            return self._healing.byte_count
+        return 0
 
-    def _release(self, ending: FinishReason | None) -> None:
-        token, index = self.tokens[self._released], self._released - self._prompt_length
-        text, self._reason = self._reply.push(token, self._prompt_bytes_in(self._released))
-        if ending and self._reason is None:
-            held, self._reason = self._reply.finish(ending)
-            text += held
-        self._released += 1
+    def _release(self, last_reason: FinishReason | None) -> None:
+        """Pass the oldest held token to the reader. With a `last_reason`, it ends the reply."""
+        position = self._released_length
+        token = self.tokens[position]
+        text, self._finish_reason = self._reply.push(token, self._prompt_bytes_at(position))
+        if last_reason is not None and self._finish_reason is None:
+            held_text, self._finish_reason = self._reply.finish(last_reason)
+            text += held_text
+        self._released_length += 1
+        index = position - self._prompt_length
+        self._emit(text, [token], None if self._logprobs is None else [self._logprobs[index]])
+
+    def _emit(self, text: str, token_ids: list[int], logprobs: list[TokenLogprob] | None) -> None:
         self._texts.append(text)
-        logprobs = self._logprobs and self._logprobs[index : index + 1]
-        self._emit(Chunk(text=text, token_ids=[token], logprobs=logprobs))
+        self._channel.put(Chunk(text=text, token_ids=token_ids, logprobs=logprobs))
 
     def _rewind(self, count: int) -> None:
+        """Take back the last tokens, and block the first of them at its position."""
         position = len(self.tokens) - count
         self._blocked = {
-            at: ids for at, ids in self._blocked.items() if self._released <= at <= position
+            blocked_position: token_ids
+            for blocked_position, token_ids in self._blocked.items()
+            if self._released_length <= blocked_position <= position
         }
-        self._blocked.setdefault(position, []).append(self.tokens[position])
+        blocked_here = self._blocked.setdefault(position, [])
+        blocked_here.append(self.tokens[position])
+        if len(blocked_here) > MAX_REWINDS_PER_TOKEN:
+            raise RequestError(
+                f"banned_strings has ruled out {MAX_REWINDS_PER_TOKEN} choices for one token of "
+                "the reply, which is the limit. Ban less, or use regex to say what is allowed."
+            )
         for _ in range(count):
             self._sampler.penalties.pop(self.tokens.pop())
-        if self._constraint:
+        if self._constraint is not None:
             self._constraint.pop(count)
         if self._logprobs is not None:
             del self._logprobs[-count:]

@@ -1,7 +1,7 @@
-"""What the engine knows of a sequence, and the job that only scores one."""
+"""What the engine knows of a sequence, whatever it is computed for."""
 
 from abc import ABC, abstractmethod
-from concurrent.futures import Future
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,18 +10,35 @@ from exlkit.backends.protocol import Span
 from exlkit.generation.prompt_images import PromptImages
 
 
-class Job(ABC):
-    """A sequence in the engine. published <= computed <= first_wanted < len(tokens) between steps.
+class PassTime(NamedTuple):
+    """When a forward pass began and ended, by `time.perf_counter`."""
 
-    Other threads may set `cancelled`. All else belongs to the engine's thread.
+    began: float
+    ended: float
+
+
+class Job(ABC):
+    """A sequence in the engine.
+
+    Between steps, published <= computed <= first_wanted, and computed < len(tokens). Once it is
+    submitted, a job belongs to the engine's thread.
     """
 
-    def __init__(self, tokens: list[int], pictures: PromptImages | None = None) -> None:
-        self.tokens, self._pictures = tokens, pictures
+    # Whether the job wants many rows of logits and keeps none. The scheduler then limits how many
+    # rows one pass gives it, so that its memory does not grow with the vocabulary.
+    reduces_logits = False
+
+    def __init__(
+        self, tokens: list[int], images: PromptImages | None = None, adapter: str | None = None
+    ) -> None:
+        self.tokens = tokens
+        self.adapter = adapter
         self.computed = 0  # positions whose keys and values are in `pages`
         self.published = 0  # positions that other jobs may take from there
         self.pages: list[int] = []
-        self.cancelled = False
+        # Jobs of one group share pages even where the prefix cache is switched off.
+        self.cache_group = object()
+        self._images = images
 
     @property
     @abstractmethod
@@ -30,59 +47,50 @@ class Job(ABC):
 
     @property
     def settled(self) -> int:
-        """The positions that this job will never write again. Only those can be shared."""
+        """The number of positions that this job will never write again. Only those are shared."""
         return self.first_wanted
 
     @property
-    def cache_keys(self) -> list[int]:
-        """Two jobs have the same keys and values for as far as these agree."""
-        return self._pictures.cache_keys(self.tokens) if self._pictures else self.tokens
-
-    def span(self, tokens: list[int], logits: int) -> Span:
-        """For the next positions to compute."""
-        if self._pictures is None:
-            return Span(tokens, self.computed, self.pages, logits)
-        extent = self.computed, self.computed + len(tokens)
-        images = self._pictures.embeddings(*extent), self._pictures.positions(*extent)
-        return Span(tokens, self.computed, self.pages, logits, *images)
-
-    def draft(self, most: int) -> list[int]:
-        """Guesses at the tokens that follow, to be checked in the same pass."""
-        return []
-
-    @abstractmethod
-    def advance(self, span: Span, logits: NDArray[np.float32], began: float, ended: float) -> bool:
-        """Takes the outcome of a forward pass, and returns whether the job leaves the engine."""
-
-    @abstractmethod
-    def end(self, error: Exception | None) -> None:
-        """Called as it leaves the engine, after its pages are released."""
-
-
-class LogitsJob(Job):
-    """Collects the logits of every position."""
-
-    def __init__(
-        self, tokens: list[int], vocab_size: int, pictures: PromptImages | None = None
-    ) -> None:
-        super().__init__(tokens, pictures)
-        self.logits: Future[NDArray[np.float32]] = Future()
-        self._rows = np.empty((len(tokens), vocab_size), np.float32)
-        self._scored = 0
+    def is_cancelled(self) -> bool:
+        """Whether the caller has given up, which it may do from any thread."""
+        return False
 
     @property
-    def first_wanted(self) -> int:
-        return self._scored
+    def should_pause(self) -> bool:
+        """Whether the job has run as far ahead of its reader as it may."""
+        return False
 
-    def advance(self, span: Span, logits: NDArray[np.float32], began: float, ended: float) -> bool:
-        self._rows[self._scored : self._scored + len(logits)] = logits
-        self._scored += len(logits)
-        return self._scored == len(self.tokens)
+    @property
+    def can_resume(self) -> bool:
+        """Whether the reader of a paused job has caught up."""
+        return True
 
+    @property
+    def cache_keys(self) -> list[int]:
+        """The tokens as the prefix cache knows them, with each image's own key in its places."""
+        if self._images is None:
+            return self.tokens
+        return self._images.cache_keys(self.tokens)
+
+    def span(self, tokens: list[int]) -> Span:
+        """Return the span that computes these tokens at the job's next positions."""
+        start = self.computed
+        end = start + len(tokens)
+        logits = max(0, end - max(start, self.first_wanted))
+        if self._images is None:
+            return Span(tokens, start, self.pages, logits, adapter=self.adapter)
+        embeddings = self._images.embeddings(start, end)
+        positions = self._images.positions(start, end)
+        return Span(tokens, start, self.pages, logits, embeddings, positions, self.adapter)
+
+    def draft_length(self, limit: int) -> int:
+        """Return how many draft tokens the next pass should check for this job, up to a limit."""
+        return 0
+
+    @abstractmethod
+    def advance(self, span: Span, logits: NDArray[np.float32], pass_time: PassTime) -> bool:
+        """Take the job's rows of a forward pass, and return whether the job is complete."""
+
+    @abstractmethod
     def end(self, error: Exception | None) -> None:
-        if self._scored == len(self.tokens):
-            self.logits.set_result(self._rows)
-        elif error is not None:
-            self.logits.set_exception(error)
-        else:
-            self.logits.cancel()
+        """Deliver the outcome. It is called once, after the job's pages have been released."""

@@ -5,13 +5,16 @@ import json
 import math
 import numbers
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
-from exlkit.util.errors import ExlkitError
-from exlkit.util.files import JsonObject, read_text
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from exlkit.util.errors import RequestError, errors_as
+from exlkit.util.files import read_text
 from exlkit.util.keywords import (
     SWITCH,
     TEXT,
@@ -24,36 +27,35 @@ from exlkit.util.keywords import (
     require,
 )
 
-MAX_LIST_CHARACTERS = 250_000
-_WITHIN = f", of at most {MAX_LIST_CHARACTERS:,} characters in all"
+LogitsProcessor = Callable[[list[int], NDArray[np.float32]], ArrayLike | None]
 
-_FALLBACK_SAMPLING = {"temperature": 0.7, "top_p": 0.95}
+# The options that each hold a reply to a grammar.
 CONSTRAINTS = ("schema", "regex", "choices", "grammar")
-READ_FROM_MODEL = (
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "typical_p",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-)
+
+MAX_LIST_CHARACTERS = 250_000
+_LIST_LIMIT = f", of at most {MAX_LIST_CHARACTERS:,} characters in all"
 
 
 def _accept_stops(value: Any) -> tuple[str | int, ...]:
-    stops = value if isinstance(value, list | tuple | set | frozenset) else [value]
-    require(all(isinstance(one, str) or (is_integer(one) and one >= 0) for one in stops))
-    require(
-        sum(len(one) + 1 if isinstance(one, str) else 1 for one in stops) <= MAX_LIST_CHARACTERS
-    )
-    return tuple(one if isinstance(one, str) else int(one) for one in stops)
+    items = value if isinstance(value, list | tuple | set | frozenset) else [value]
+    stops: list[str | int] = []
+    characters = 0
+    for item in items:
+        if isinstance(item, str):
+            stops.append(item)
+            characters += len(item) + 1
+        else:
+            require(is_integer(item) and item >= 0)
+            stops.append(int(item))
+            characters += 1
+        require(characters <= MAX_LIST_CHARACTERS)
+    return tuple(stops)
 
 
 def _accept_biases(value: Any) -> dict[int, float]:
-    """JSON and TOML can only write the ids as strings, and repeated flags give pairs."""
+    """Accept ids as strings too, as JSON and TOML write them, and the pairs that flags give."""
     pairs = list(value.items()) if isinstance(value, Mapping) else value
-    require(isinstance(pairs, list) and all(isinstance(one, tuple) for one in pairs))
+    require(isinstance(pairs, list) and all(isinstance(pair, tuple) for pair in pairs))
     for token, bias in pairs:
         require(token.isdecimal() if isinstance(token, str) else is_integer(token) and token >= 0)
         require(isinstance(bias, numbers.Real) and not isinstance(bias, bool))
@@ -68,12 +70,12 @@ def _parse_bias(text: str) -> tuple[str, float]:
 
 def _accept_strings(value: Any) -> tuple[str, ...]:
     strings = _accept_stops(value)
-    require(all(isinstance(one, str) for one in strings))
+    require(all(isinstance(item, str) for item in strings))
     return tuple(map(str, strings))
 
 
 def _as_json(value: Any) -> Any:
-    """A copy, so that the caller cannot change it under a running request."""
+    """Parse JSON text, or copy a value, so that its owner cannot change a running request."""
     try:
         return json.loads(value if isinstance(value, str) else json.dumps(value, allow_nan=False))
     except (TypeError, RecursionError):
@@ -93,13 +95,18 @@ def _accept_tools(value: Any) -> Any:
     return tools
 
 
+def _accept_function(value: Any) -> Any:
+    require(callable(value))
+    return value
+
+
 def _text_or_file(text: str) -> str:
-    """Only flags come through here. Nothing else that is an option ever names a file."""
+    """Read the file that a flag names, if it does. In Python and HTTP no option names a file."""
     return read_text(Path(text)) if os.path.isfile(text) else text  # noqa: PTH113 (it may be long)
 
 
 _STRINGS = ValueType(
-    "a string, or a list of them" + _WITHIN, _accept_strings, str, "TEXT", repeats=True
+    "a string, or a list of them" + _LIST_LIMIT, _accept_strings, str, "TEXT", repeats=True
 )
 _SCHEMA = ValueType(
     "a JSON Schema, or a Pydantic class", _accept_schema, _text_or_file, "JSON|FILE"
@@ -107,7 +114,11 @@ _SCHEMA = ValueType(
 _TOOLS = ValueType("a list of tools in OpenAI's form", _accept_tools, _text_or_file, "JSON|FILE")
 _GRAMMAR = dataclasses.replace(TEXT, parse=_text_or_file, metavar="TEXT|FILE")
 _STOPS = ValueType(
-    "a string, a token id, or a list of them" + _WITHIN, _accept_stops, str, "TEXT", repeats=True
+    "a string, a token id, or a list of them" + _LIST_LIMIT,
+    _accept_stops,
+    str,
+    "TEXT",
+    repeats=True,
 )
 _BIASES = ValueType(
     "token ids with the numbers to add to their logits",
@@ -116,29 +127,37 @@ _BIASES = ValueType(
     "ID=X",
     repeats=True,
 )
-_SHARE = number("a number from 0 to 1", lambda value: 0 <= value <= 1)
+_PROBABILITY = number("a number from 0 to 1", lambda value: 0 <= value <= 1)
+_FUNCTION = ValueType("a function of token ids and logits", _accept_function, None)
 _PENALTY = number("a number from -100 to 100", lambda value: abs(value) <= 100)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Options:
-    """How to generate. A sampling option left as None takes the model's default."""
+    """How to generate a reply. Every call that takes these as keywords also takes this object.
 
-    max_tokens: int | None = keyword(integer(1), "most tokens to generate (no limit)", short="-n")
+    A sampling option left as None takes the model's default. A value of the wrong type or range
+    raises `RequestError`. docs/python.md describes each option.
+    """
+
+    max_tokens: int | None = keyword(integer(0), "most tokens to generate (no limit)", short="-n")
+    min_tokens: int = keyword(integer(0), "tokens to generate before EOS or a stop (0)", default=0)
     temperature: float | None = keyword(
         number("a number from 0 to 1000", lambda value: 0 <= value <= 1000), "0 is greedy"
     )
     top_k: int | None = keyword(integer(0), "keep the N likeliest tokens; 0 is off")
-    top_p: float | None = keyword(_SHARE, "keep the likeliest tokens that add up to X; 1 is off")
-    min_p: float | None = keyword(_SHARE, "drop tokens under X times the best one; 0 is off")
+    top_p: float | None = keyword(
+        _PROBABILITY, "keep the likeliest tokens that add up to X; 1 is off"
+    )
+    min_p: float | None = keyword(_PROBABILITY, "drop tokens under X times the best one; 0 is off")
     typical_p: float | None = keyword(
-        _SHARE, "keep the most typical tokens that add up to X; 1 is off"
+        _PROBABILITY, "keep the most typical tokens that add up to X; 1 is off"
     )
     xtc_probability: float = keyword(
-        _SHARE, "how often to exclude the top choices; 0 is off", default=0.0
+        _PROBABILITY, "how often to exclude the top choices; 0 is off", default=0.0
     )
     xtc_threshold: float = keyword(
-        _SHARE, "the probability that makes a top choice (0.1)", default=0.1
+        _PROBABILITY, "the probability that makes a top choice (0.1)", default=0.1
     )
     repetition_penalty: float | None = keyword(
         number("a number from 0.01 to 100", lambda value: 0.01 <= value <= 100),
@@ -192,33 +211,78 @@ class Options:
     )
     ignore_eos: bool = keyword(SWITCH, "go on past EOS", default=False)
     decode_special_tokens: bool = keyword(SWITCH, "print special tokens, EOS too", default=False)
+    adapter: str | None = keyword(TEXT, "which of the loaded LoRA adapters to use")
+    logits_processor: LogitsProcessor | None = keyword(
+        _FUNCTION, "edits each row of logits before sampling", python_only=True
+    )
+    read_ahead: int | None = keyword(
+        integer(1), "pause the reply while this many chunks are unread", python_only=True
+    )
 
     def __post_init__(self) -> None:
-        check_keywords(self)
-        given = [name for name in CONSTRAINTS if getattr(self, name) is not None]
-        if len(given) + self.token_healing > 1:
-            names = " and ".join(given + ["token_healing"] * self.token_healing)
-            raise ExlkitError(f"{names} each decide how the reply may begin. Give only one.")
+        with errors_as(RequestError):
+            check_keywords(self)
+        exclusive = [name for name in CONSTRAINTS if getattr(self, name) is not None]
+        if self.token_healing:
+            exclusive.append("token_healing")
+        if len(exclusive) > 1:
+            names = " and ".join(exclusive)
+            raise RequestError(f"{names} each decide how the reply may begin. Give only one.")
         if self.choices is not None and not self.choices:
-            raise ExlkitError("choices is empty, and should hold at least one string.")
+            raise RequestError("choices is empty, and should hold at least one string.")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError(
+                f"min_tokens is {self.min_tokens}, and should be at most max_tokens, which is "
+                f"{self.max_tokens}."
+            )
 
     @property
     def stops(self) -> tuple[str | int, ...]:
-        return _accept_stops(self.stop)
+        """The option `stop` as a tuple, however it was given."""
+        assert isinstance(self.stop, tuple)
+        return self.stop
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Options":
+        """Return a copy in which the options that are None take these values."""
         unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
-        return dataclasses.replace(self, **unset)
+        return dataclasses.replace(self, **unset) if unset else self
 
 
-def sampling_defaults(generation_config: JsonObject) -> tuple[dict[str, float], list[str]]:
-    """The defaults of a model, and a warning for each value in its file that cannot be used."""
-    defaults, warnings = dict(_FALLBACK_SAMPLING), []
-    for name in filter(generation_config.has, READ_FROM_MODEL):
-        try:
-            defaults[name] = getattr(Options(**{name: generation_config.get(name)}), name)
-        except ExlkitError as error:
-            warnings.append(f"{generation_config.file_name}: {error} It is not used.")
-    if generation_config.get("do_sample") is False:
-        defaults["temperature"] = 0.0
-    return defaults, warnings
+class OptionKeywords(TypedDict, total=False):
+    """The fields of `Options` as keywords, for type checkers and editors."""
+
+    max_tokens: int | None
+    min_tokens: int
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    typical_p: float | None
+    xtc_probability: float
+    xtc_threshold: float
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    penalize_prompt: bool
+    dry_multiplier: float
+    dry_base: float
+    dry_allowed_length: int
+    dry_range: int
+    dry_sequence_breakers: Sequence[str | int]
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+    stop: str | int | Sequence[str | int]
+    banned_strings: Sequence[str]
+    token_healing: bool
+    schema: Any
+    regex: str | None
+    choices: Sequence[str] | None
+    grammar: str | None
+    tools: Sequence[Mapping[str, Any]] | None
+    logprobs: int | None
+    logprobs_after_sampling: bool
+    ignore_eos: bool
+    decode_special_tokens: bool
+    adapter: str | None
+    logits_processor: LogitsProcessor | None
+    read_ahead: int | None

@@ -10,8 +10,10 @@ from exlkit.backends.protocol import EncodedImage
 
 
 class ImageSource(Protocol):
-    token_id: int
-    rope_sections: tuple[int, ...]
+    """What generation needs of a model's vision tower."""
+
+    token_id: int  # the placeholder that an image's embeddings replace
+    rope_sections: tuple[int, ...]  # RoPE pairs for time, height and width; empty without M-RoPE
 
     def encode(self, source: object) -> EncodedImage: ...
 
@@ -19,51 +21,68 @@ class ImageSource(Protocol):
 
 
 class PromptImages:
-    """The prompt's image tokens take the images' rows, in order."""
+    """The embeddings of one prompt's images, which its placeholder tokens take in order.
+
+    `seconds` is how long the images took to encode.
+    """
 
     def __init__(
         self, tokens: list[int], images: Sequence[EncodedImage], source: ImageSource, seconds: float
     ) -> None:
         self.seconds = seconds
-        self._places = np.flatnonzero(np.array(tokens) == source.token_id)
+        self._indexes = np.flatnonzero(np.array(tokens) == source.token_id)
         self._rows = np.concatenate([image.rows for image in images])
         # The cache knows an image's positions by its content, never by the token that all share.
         self._keys = list(tokens)
-        owners = (image.key for image in images for _ in image.rows)
-        for place, key in zip(self._places.tolist(), owners, strict=True):
-            self._keys[place] = key
-        self._sections = source.rope_sections
-        self._positions = self._lay_out(images) if self._sections else None
+        row_keys = (image.key for image in images for _ in image.rows)
+        for index, key in zip(self._indexes.tolist(), row_keys, strict=True):
+            self._keys[index] = key
+        self._rope_sections = source.rope_sections
+        self._axis_positions = self._lay_out(images) if self._rope_sections else None
 
     def cache_keys(self, tokens: list[int]) -> list[int]:
-        known = min(int(self._places[-1]) + 1, len(tokens))
-        return self._keys[:known] + tokens[known:]
+        """Return a sequence that starts with this prompt, with images' keys for placeholders."""
+        images_end = min(int(self._indexes[-1]) + 1, len(tokens))
+        return self._keys[:images_end] + tokens[images_end:]
 
     def embeddings(
         self, start: int, end: int
     ) -> tuple[NDArray[np.intp], NDArray[np.float32]] | None:
-        first, last = self._places.searchsorted([start, end])
-        return (self._places[first:last] - start, self._rows[first:last]) if first < last else None
+        """Return `Span.embeddings` for positions [start, end), or None if no image lies there."""
+        first_row, end_row = self._indexes.searchsorted([start, end])
+        if first_row == end_row:
+            return None
+        return self._indexes[first_row:end_row] - start, self._rows[first_row:end_row]
 
     def positions(self, start: int, end: int) -> NDArray[np.int32] | None:
-        if self._positions is None:
+        """Return `Span.positions` for positions [start, end), or None without M-RoPE."""
+        if self._axis_positions is None:
             return None
-        indexes, last = np.arange(start, end), len(self._positions) - 1
-        by_axis = (
-            self._positions[np.minimum(indexes, last)] + np.maximum(indexes - last, 0)[:, None]
-        )
-        return np.repeat(by_axis, self._sections, axis=1).astype(np.int32)
+        indexes = np.arange(start, end)
+        last_laid_out = len(self._axis_positions) - 1
+        # Past the layout, all three axes go on by one a token.
+        beyond = np.maximum(indexes - last_laid_out, 0)
+        by_axis = self._axis_positions[indexes - beyond] + beyond[:, None]
+        return np.repeat(by_axis, self._rope_sections, axis=1).astype(np.int32)
 
     def _lay_out(self, images: Sequence[EncodedImage]) -> NDArray[np.int64]:
-        """M-RoPE's time, height and width, up to the first token after the last image.
+        """Return M-RoPE's time, height and width, up to the first token after the last image.
 
         Text has the same position on all three axes, and goes on from the image's longer side.
         """
-        parts, index, position, row = [], 0, 0, 0
+        parts = []
+        index = 0  # into the prompt
+        row = 0  # into the images' embeddings
+        position = 0
         for image in images:
-            text = int(self._places[row]) - index
-            parts.append(np.arange(position, position + text)[:, None].repeat(3, axis=1))
-            parts.append(position + text + np.indices((1, *image.grid)).reshape(3, -1).T)
-            index, row = index + text + len(image.rows), row + len(image.rows)
-            position += text + max(image.grid)
+            text_length = int(self._indexes[row]) - index
+            text_positions = np.arange(position, position + text_length)
+            parts.append(text_positions[:, None].repeat(3, axis=1))
+            position += text_length
+
+            grid_positions = np.indices((1, *image.grid)).reshape(3, -1).T
+            parts.append(position + grid_positions)
+            position += max(image.grid)
+            index += text_length + len(image.rows)
+            row += len(image.rows)
         return np.concatenate([*parts, np.full((1, 3), position)])

@@ -1,230 +1,200 @@
-"""Checks a prompt and its options against a model, and makes the job for them."""
+"""Checks a request's options against a model, and makes the job for it."""
 
-import time
-from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import cached_property, lru_cache
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from exlkit.chat.formatter import ChatFormatter, Tools
-from exlkit.chat.messages import (
-    Message,
-    as_parts,
-    image_sources,
-    normalize_message,
-)
-from exlkit.generation.drafts import Drafter, DraftProposer
-from exlkit.generation.generation_job import Event, GenerationJob, Healing
+from exlkit.generation.bans import BanGuard, banned_automaton
+from exlkit.generation.channel import Channel
+from exlkit.generation.generation_job import GenerationJob, Healing
 from exlkit.generation.options import CONSTRAINTS, Options
-from exlkit.generation.prompt_images import ImageSource, PromptImages
-from exlkit.generation.reply import Reply
+from exlkit.generation.processor import ProcessorRunner
+from exlkit.generation.prompts import Prompt, PromptEncoder, is_chat
+from exlkit.generation.reply import Reply, StopConditions
 from exlkit.generation.sampler import Sampler
+from exlkit.text.automaton import Automaton
 from exlkit.text.table import TokenTable
-from exlkit.text.tokenizer import Tokenizer
-from exlkit.util.errors import ExlkitError, PromptTooLongError, short_repr
-from exlkit.util.keywords import from_keywords, is_integer
+from exlkit.util.errors import RequestError, did_you_mean, errors_as, short_repr
+from exlkit.util.keywords import from_keywords
 
 if TYPE_CHECKING:
     from exlkit.generation.grammar.constraint import Grammars
 
-Prompt = str | Sequence[int] | Sequence[Message]
-
-# Text far beyond what could fit is refused before it is tokenised, which takes time and memory.
-_SPARE_CHARACTERS, _CHARACTERS_A_TOKEN = 1_000_000, 16
+# How many recent lists of stops, bans or breakers are kept compiled, for requests to share.
+_COMPILED_LISTS = 4
+# Up to this many strings are quicker to search for one by one than with an automaton.
+_FEW_STRINGS = 16
 
 
 class RequestBuilder:
+    """Makes the generation jobs of one model. Any number of threads may use it at once."""
+
     def __init__(
         self,
-        table: TokenTable,
-        chat: ChatFormatter,
+        prompts: PromptEncoder,
         *,
-        vocab_size: int,
-        context: int,
         eos_ids: Collection[int],
         chat_eos_ids: Collection[int],
-        defaults: Mapping[str, float],
-        new_proposer: Callable[[], DraftProposer] | None,
-        images: ImageSource | None,
+        defaults: Mapping[str, Any],
+        adapters: Collection[str] = (),
     ) -> None:
-        self.table, self.chat, self.images = table, chat, images
-        self._vocab_size, self._context, self._defaults = vocab_size, context, defaults
-        self._eos_ids, self._chat_eos_ids = eos_ids, chat_eos_ids
-        self._new_proposer = new_proposer
-        defined = np.zeros(vocab_size, bool)
-        defined[[token for token in (*table.ids(), *eos_ids) if token < vocab_size]] = True
-        self._undefined_ids = np.flatnonzero(~defined)
-        self._holding = lru_cache(8)(self._find_holding)
+        self.prompts = prompts
+        self._table = prompts.table
+        self._eos_ids = eos_ids
+        self._chat_eos_ids = chat_eos_ids
+        self._defaults = defaults
+        self._adapters = adapters
 
-    def options(self, keywords: Mapping[str, Any]) -> Options:
-        options = from_keywords(Options, keywords).with_defaults(self._defaults)
-        self.checked_ids(list(options.logit_bias or ()), "logit_bias")
-        self.checked_ids([stop for stop in options.stops if isinstance(stop, int)], "stop")
+        # A padded vocabulary has ids that stand for no text, and that must never be sampled.
+        is_defined = np.zeros(prompts.vocab_size, bool)
+        is_defined[self._within_vocabulary([*self._table.ids(), *eos_ids])] = True
+        self._undefined_ids = np.flatnonzero(~is_defined)
+
+        cached = lru_cache(_COMPILED_LISTS)
+        self._stop_conditions = cached(partial(StopConditions, prompts.tokenizer))
+        self._banned_automaton = cached(banned_automaton)
+        self._boundary_tokens = cached(partial(_boundary_tokens, self._table, chat_eos_ids))
+
+    def options(self, base: object, keywords: Mapping[str, Any]) -> Options:
+        """Return a request's options: keywords over an `Options` over the model's defaults."""
+        if base is None:
+            values = dict(keywords)
+        elif isinstance(base, Options):
+            fields = dataclasses.fields(Options)
+            values = {field.name: getattr(base, field.name) for field in fields} | dict(keywords)
+        else:
+            raise RequestError(
+                f"options is {short_repr(base)}, and should be an exlkit.Options. Pass single "
+                "options as keywords."
+            )
+        for name, default in self._defaults.items():
+            if values.get(name) is None:
+                values[name] = default
+        with errors_as(RequestError):
+            options = from_keywords(Options, values)
+        self.prompts.checked_ids(list(options.logit_bias or ()), "logit_bias")
+        self.prompts.checked_ids([stop for stop in options.stops if isinstance(stop, int)], "stop")
+        self.checked_adapter(options.adapter)
         return options
 
-    def job(self, prompt: Prompt, options: Options, emit: Callable[[Event], None]) -> GenerationJob:
-        tokens, pictures = self.encode(prompt, options.tools)
-        self.check_length(tokens, room=1)
-        eos_ids = self._chat_eos_ids if _is_chat(prompt) else self._eos_ids
-        healing = self._heal(tokens) if options.token_healing else None
-        constraint = None
-        if any(getattr(options, name) is not None for name in CONSTRAINTS):
-            constraint = self._grammars.constraint(options, () if options.ignore_eos else eos_ids)
-        breakers = (
-            self._holding(tuple(options.dry_sequence_breakers)) if options.dry_multiplier else ()
-        )
-        spared = self._holding(("\n",)) if options.xtc_probability else ()
-        return GenerationJob(
-            tokens,
-            options,
-            Sampler(options, tokens, self._undefined_ids, breakers, spared),
-            Reply(self.table, eos_ids, options),
-            context=self._context,
-            emit=emit,
-            healing=healing,
-            constraint=constraint,
-            pictures=pictures,
-            drafter=Drafter(self._new_proposer()) if self._new_proposer else None,
-        )
+    def checked_adapter(self, name: object) -> str | None:
+        """Return the name of the adapter that a request gets when it asks for this one."""
+        if name is None:
+            default: str | None = self._defaults.get("adapter")
+            return default
+        if isinstance(name, str) and name in self._adapters:
+            return name
+        if self._adapters:
+            advice = did_you_mean(str(name), self._adapters)
+        else:
+            advice = 'Load the model with lora={"NAME": PATH}.'
+        raise RequestError(f"There is no adapter named {short_repr(name)}. {advice}")
 
     def prompt_ids(self, prompt: Prompt, options: Options) -> list[int]:
-        tokens, _ = self.encode(prompt, options.tools)
-        if options.token_healing and self.healed_bytes(tokens):
+        """Return the tokens that the job for this request would start from."""
+        tokens = self.prompts.encode(prompt, options).tokens
+        if self._bytes_to_heal(tokens, options):
             tokens.pop()
         return tokens
 
-    def checked_ids(self, ids: Any, name: str) -> list[int]:
-        ids = ids.tolist() if hasattr(ids, "tolist") else ids
-        if not isinstance(ids, list | tuple | range):
-            raise ExlkitError(f"{name} is {short_repr(ids)}, and should be a list of token ids.")
-        for token in ids:
-            if not (type(token) is int or is_integer(token)) or not 0 <= token < self._vocab_size:
-                spelling = self.table.spelling(token) if is_integer(token) else None
-                raise ExlkitError(
-                    f"{name} holds {short_repr(token)}{f' ({spelling})' if spelling else ''}, "
-                    "and this "
-                    f"model's token ids are the whole numbers from 0 to {self._vocab_size - 1}."
-                )
-        return [int(token) for token in ids]
+    def job(self, prompt: Prompt, options: Options, channel: Channel) -> GenerationJob:
+        """Encode a prompt, and return the job that writes its reply to the channel."""
+        encoded = self.prompts.encode(prompt, options)
+        tokens = encoded.tokens
+        self.prompts.check_length(len(tokens), reply_tokens=0 if options.max_tokens == 0 else 1)
+        eos_ids = self._chat_eos_ids if is_chat(prompt) else self._eos_ids
+        if options.ignore_eos:
+            eos_ids = ()
 
-    def check_length(self, tokens: list[int], room: int) -> None:
-        if not tokens:
-            raise ExlkitError("The prompt is empty. The model needs at least one token.")
-        if len(tokens) + room > self._context:
-            raise PromptTooLongError(
-                f"The prompt has {len(tokens)} tokens, and the context is {self._context}"
-                f"{', which must hold the reply too' if room else ''}. "
-                "Shorten it, or load with a larger context (-l).",
-                tokens=len(tokens),
-                limit=self._context - room,
-            )
-
-    def healed_bytes(self, tokens: Sequence[int]) -> bytes:
-        """Those of the last token, unless it is special or the only one."""
-        if len(tokens) < 2 or (self.images and tokens[-1] == self.images.token_id):
-            return b""
-        return self.table.all_bytes.get(tokens[-1], b"")
-
-    def encode(self, prompt: Any, tools: Tools = None) -> tuple[list[int], PromptImages | None]:
-        if _is_chat(prompt):
-            return self._encode_chat(prompt, tools)
-        if tools:
-            raise ExlkitError(
-                "tools are listed by the chat template, so the prompt must be a chat."
-            )
-        if isinstance(prompt, str):
-            self._check_size(len(prompt))
-            prompt = Tokenizer(self.table).encode(prompt)
-        elif not (isinstance(prompt, list | tuple | range) or hasattr(prompt, "tolist")):
-            raise ExlkitError(
-                f"The prompt is {short_repr(prompt)}, and should be a string, a list of token "
-                "ids or "
-                "a list of messages."
-            )
-        tokens = self.checked_ids(prompt, "The prompt")
-        if self.images and self.images.token_id in tokens:
-            raise self._no_image()
-        return tokens, None
-
-    def _encode_chat(self, prompt: Any, tools: Tools) -> tuple[list[int], PromptImages | None]:
-        messages = [normalize_message(message, index) for index, message in enumerate(prompt)]
-        texts = [part.get("text", "") for one in messages for part in as_parts(one["content"])]
-        self._check_size(sum(map(len, texts)))
-        sources = image_sources(messages)
-        if self.images is None:
-            if sources:
-                raise ExlkitError("This model reads only text, and a message has an image.")
-            return self.checked_ids(self.chat.encode(messages, tools), "The prompt"), None
-
-        placeholder = self.table.spelling(self.images.token_id) or "\0"
-        if any(placeholder in text for text in texts):
-            raise self._no_image()
-        began = time.perf_counter()
-        images = [self.images.encode(source) for source in sources]
-        seconds = time.perf_counter() - began
-
-        def expand(text: str) -> str:
-            first, *rest = text.split(placeholder)
-            if len(rest) != len(images):
-                raise ExlkitError(
-                    f"The template in {self.chat.source} wrote {len(rest)} image placeholders for "
-                    f"{len(images)} images, so the model would not see them all. Many templates "
-                    "take images only from user messages."
-                )
-            return first + "".join(
-                one.text + after for one, after in zip(images, rest, strict=True)
-            )
-
-        tokens = self.checked_ids(self.chat.encode(messages, tools, expand), "The prompt")
-        # LLaVA's templates write no BOS, and leave it to the processor's tokenizer.
-        if self.table.prefix_id is not None and tokens[:1] != [self.table.prefix_id]:
-            tokens.insert(0, self.table.prefix_id)
-        return tokens, PromptImages(tokens, images, self.images, seconds) if images else None
-
-    def _no_image(self) -> ExlkitError:
-        assert self.images is not None
-        return ExlkitError(
-            f"The prompt has the placeholder {self.table.spelling(self.images.token_id)} with no "
-            'image. Remove it, and give a message a part like {"type": "image", "image": PATH}.'
+        healing = None
+        if healed_bytes := self._bytes_to_heal(tokens, options):
+            tokens.pop()
+            healing = self._healing(healed_bytes)
+        constraint = None
+        if any(getattr(options, name) is not None for name in CONSTRAINTS):
+            constraint = self._grammars.constraint(options, eos_ids)
+        ban_guard = None
+        if any(options.banned_strings):
+            ban_guard = BanGuard(self._banned_automaton(tuple(options.banned_strings)))
+        processor = None
+        if options.logits_processor is not None:
+            processor = ProcessorRunner(options.logits_processor, self._undefined_ids)
+        reply = Reply(
+            self._stop_conditions(options.stops, options.decode_special_tokens),
+            self._within_vocabulary(eos_ids),
+            shows_ending=options.decode_special_tokens,
+            min_tokens=options.min_tokens,
+        )
+        return GenerationJob(
+            tokens,
+            options,
+            self._sampler(tokens, options),
+            reply,
+            channel,
+            context=self.prompts.context,
+            images=encoded.images,
+            healing=healing,
+            constraint=constraint,
+            ban_guard=ban_guard,
+            processor=processor,
         )
 
-    def _check_size(self, characters: int) -> None:
-        if characters > (limit := _SPARE_CHARACTERS + _CHARACTERS_A_TOKEN * self._context):
-            raise PromptTooLongError(
-                f"The prompt has {characters:,} characters, and the limit for a context of "
-                f"{self._context} tokens is {limit:,}. Shorten it, or load with a larger context.",
-                tokens=characters // _CHARACTERS_A_TOKEN,
-                limit=self._context - 1,
-            )
+    def _sampler(self, prompt_ids: list[int], options: Options) -> Sampler:
+        dry_breakers: frozenset[int] = frozenset()
+        if options.dry_multiplier:
+            dry_breakers = self._boundary_tokens(tuple(options.dry_sequence_breakers))
+        xtc_spared: frozenset[int] = frozenset()
+        if options.xtc_probability:
+            xtc_spared = self._boundary_tokens(("\n",))
+        return Sampler(options, prompt_ids, self._undefined_ids, dry_breakers, xtc_spared)
 
-    def _heal(self, tokens: list[int]) -> Healing | None:
-        """Takes the last token off."""
-        pieces = self.table.all_bytes
-        if not (start := self.healed_bytes(tokens)):
-            return None
-        tokens.pop()
-        allowed = np.zeros(self._vocab_size, bool)
-        allowed[
-            [n for n, data in pieces.items() if n < len(allowed) and data.startswith(start)]
-        ] = True
+    def _bytes_to_heal(self, tokens: Sequence[int], options: Options) -> bytes:
+        """Return the bytes that token healing must write again, or nothing if it does not apply.
+
+        A special token is not healed, and neither is a prompt's only token.
+        """
+        if not options.token_healing or len(tokens) < 2:
+            return b""
+        images = self.prompts.images
+        if images is not None and tokens[-1] == images.token_id:
+            return b""
+        return self._table.all_bytes.get(tokens[-1], b"")
+
+    def _healing(self, start: bytes) -> Healing:
+        candidates = [
+            token for token, data in self._table.all_bytes.items() if data.startswith(start)
+        ]
+        allowed = np.zeros(self.prompts.vocab_size, bool)
+        allowed[self._within_vocabulary(candidates)] = True
         return Healing(allowed, len(start))
 
-    def _find_holding(self, parts: tuple[str | int, ...]) -> frozenset[int]:
-        """Tokens that hold any of these texts or are these ids, and the special ones."""
-        found = {part for part in parts if isinstance(part, int)} | set(self._chat_eos_ids)
-        for text in {
-            part.encode(errors="replace") for part in parts if isinstance(part, str) and part
-        }:
-            found.update(token for token, data in self.table.all_bytes.items() if text in data)
-        return self.table.special_ids | found
+    def _within_vocabulary(self, token_ids: Collection[int]) -> list[int]:
+        """Drop the ids that the tokenizer has and the model has no logits for."""
+        return [token for token in token_ids if token < self.prompts.vocab_size]
 
     @cached_property
     def _grammars(self) -> "Grammars":
         from exlkit.generation.grammar.constraint import Grammars
 
-        return Grammars(self.table, self._vocab_size, self._chat_eos_ids)
+        return Grammars(self._table, self.prompts.vocab_size, self._chat_eos_ids)
 
 
-def _is_chat(prompt: object) -> bool:
-    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+def _boundary_tokens(
+    table: TokenTable, eos_ids: Collection[int], parts: tuple[str | int, ...]
+) -> frozenset[int]:
+    """Return the tokens that contain one of these texts or are these ids, and the special ones."""
+    token_ids = {part for part in parts if isinstance(part, int)}
+    needles = {part.encode(errors="replace") for part in parts if isinstance(part, str) and part}
+    if len(needles) <= _FEW_STRINGS:
+        for needle in needles:
+            token_ids.update(token for token, data in table.all_bytes.items() if needle in data)
+    else:
+        # Latin-1 gives one character for each byte.
+        automaton = Automaton(needle.decode("latin-1") for needle in needles)
+        for token, data in table.all_bytes.items():
+            if automaton.occurs_in(data.decode("latin-1")):
+                token_ids.add(token)
+    return table.special_ids.union(token_ids, eos_ids)

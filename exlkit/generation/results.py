@@ -8,7 +8,10 @@ FinishReason = Literal["eos", "stop", "length", "context", "cancelled"]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TokenLogprob:
-    """Natural logarithms. `top` has the likeliest tokens at this position, the likeliest first."""
+    """The natural logarithm of one token's probability.
+
+    `top` maps the likeliest token ids at this position to theirs, the likeliest first.
+    """
 
     token_id: int
     logprob: float
@@ -17,7 +20,10 @@ class TokenLogprob:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Chunk:
-    """New tokens, and the text that they release, which is empty while text is held back."""
+    """New tokens of a reply, and the text that they release.
+
+    `text` is empty while it is held back, as part of a character or a possible stop string.
+    """
 
     text: str
     token_ids: list[int]
@@ -26,7 +32,11 @@ class Chunk:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Metrics:
-    """Stamped by the engine, so a slow consumer changes nothing. What has no samples is None."""
+    """The counts and times of one request. `str` gives them as one line.
+
+    The engine measures them, so a slow reader changes nothing. A time or a rate is None if the
+    request never came far enough to have it.
+    """
 
     prompt_tokens: int  # cached ones included
     cached_tokens: int
@@ -58,7 +68,12 @@ class Metrics:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Result:
-    """`token_ids` has every token that was sampled, the one that ended the reply included."""
+    """A whole reply.
+
+    `token_ids` has every token that was sampled, the one that ended the reply included.
+    `finish_reason` is "eos", "stop" (a stop condition), "length" (`max_tokens`), "context" (which
+    is full) or "cancelled".
+    """
 
     text: str
     token_ids: list[int]
@@ -69,7 +84,7 @@ class Result:
 
 
 def _count(tokens: int) -> str:
-    return f"{tokens} token{'s' * (tokens != 1)}"
+    return "1 token" if tokens == 1 else f"{tokens} tokens"
 
 
 def _rate(tokens_per_second: float | None) -> str:

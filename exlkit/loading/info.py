@@ -10,7 +10,7 @@ from exlkit.checkpoint.eos import eos_warnings
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.checkpoint.vision import tower_names
 from exlkit.families.rope import Rope, with_overrides
-from exlkit.generation.options import READ_FROM_MODEL, sampling_defaults
+from exlkit.generation.generation_config import SAMPLING_FIELDS, sampling_defaults
 from exlkit.loading.settings import Settings
 
 MAX_DEFAULT_CONTEXT = 8192
@@ -85,7 +85,7 @@ def describe(checkpoint: Checkpoint, chat: ChatFormatter, settings: Settings) ->
     values_per_token = 2 * len(decoder.layers) * decoder.kv_heads * decoder.head_dim
     eos_ids = {token for ids in checkpoint.eos_by_file.values() for token in ids}
     chat_eos_ids = eos_ids if chat.end_of_turn is None else eos_ids | {chat.end_of_turn}
-    defaults, sampling_warnings = sampling_defaults(checkpoint.generation_config)
+    defaults, sampling_warnings = sampling_defaults(checkpoint.generation_config, context)
     return ModelInfo(
         path=str(checkpoint.folder),
         architecture=_class_name(checkpoint),
@@ -200,6 +200,6 @@ def _bos_source(checkpoint: Checkpoint) -> str | None:
 
 def _sampling_source(checkpoint: Checkpoint) -> str:
     generation = checkpoint.generation_config
-    if any(map(generation.has, READ_FROM_MODEL)) or generation.get("do_sample") is False:
+    if any(map(generation.has, SAMPLING_FIELDS)) or generation.get("do_sample") is False:
         return generation.file_name
     return "exlkit's own"

@@ -35,7 +35,7 @@ class Service:
     ) -> None:
         self.model = model
         self.name = name
-        self.style = Style.of(model._requests.chat)
+        self.style = Style.of(model._prompts.chat)
         self.system = system
         self.is_stopping = False
         self._defaults = defaults

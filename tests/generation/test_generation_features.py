@@ -10,7 +10,7 @@ import torch
 from helpers import CHECKPOINTS, EXL2, GPTQ, ROOT, random_ids, run_script, worker_of
 
 import exlkit
-from exlkit.generation.bans import BanGuard
+from exlkit.generation.bans import BanGuard, banned_automaton
 
 RUN = {"ignore_eos": True, "seed": 3}
 
@@ -51,7 +51,7 @@ def test_a_banned_string_is_rewound_to_its_first_token(model):
 
 
 def test_a_banned_character_that_spans_tokens():
-    guard = BanGuard(["É"])
+    guard = BanGuard(banned_automaton(["É"]))
     assert [guard.push(data) for data in (b"a", b"b\xc3", b"\xa9")] == [(1, 0), (0, 0), (0, 2)]
     assert [guard.push(data) for data in (b"\xc3", b"\xa8")] == [(0, 0), (2, 0)]
 

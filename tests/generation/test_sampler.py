@@ -4,9 +4,7 @@ import torch
 from transformers.generation import logits_process as theirs
 
 from exlkit import ExlkitError, Options
-from exlkit.generation.options import sampling_defaults
 from exlkit.generation.sampler import Sampler
-from exlkit.util.files import JsonObject
 
 NONE = np.array([], np.intp)
 
@@ -137,13 +135,3 @@ def test_seeds():
 def test_logits_that_are_not_finite_are_an_error(value, temperature):
     with pytest.raises(ExlkitError, match="logits hold"):
         draws([1, value, 3], 1, temperature=temperature)
-
-
-def test_defaults_come_from_the_model():
-    def defaults(**values):
-        return sampling_defaults(JsonObject("generation_config.json", values))
-
-    assert defaults() == ({"temperature": 0.7, "top_p": 0.95}, [])
-    assert defaults(top_k=20, top_p=0.8)[0] == {"temperature": 0.7, "top_p": 0.8, "top_k": 20}
-    assert defaults(do_sample=False, temperature=0.6)[0]["temperature"] == 0
-    assert "top_p is 7" in defaults(top_p=7)[1][0]

@@ -3,9 +3,8 @@ import random
 import pytest
 from helpers import GPTQ, case_name, cases
 
-from exlkit import Options, TokenStreamer
-from exlkit.generation.reply import Reply
-from exlkit.text.table import TokenTable
+from exlkit import Options, TokenStreamer, load_tokenizer
+from exlkit.generation.reply import Reply, StopConditions
 
 
 @pytest.mark.parametrize("case", cases("stops"), ids=case_name)
@@ -60,9 +59,12 @@ def test_a_bare_string_is_one_stop():
     ],
 )
 def test_control_tokens_in_a_reply(tokens, options, text, reason):
-    table = TokenTable(GPTQ)
-    reply, found, found_reason = Reply(table, [2], Options(**options)), "", None
-    for token in table.encode(tokens):
+    tokenizer, options = load_tokenizer(GPTQ), Options(**options)
+    stops = StopConditions(tokenizer, options.stops, options.decode_special_tokens)
+    eos_ids = [] if options.ignore_eos else [2]
+    reply = Reply(stops, eos_ids, shows_ending=options.decode_special_tokens)
+    found, found_reason = "", None
+    for token in tokenizer.encode(tokens):
         piece, found_reason = reply.push(token)
         found += piece
         if found_reason:

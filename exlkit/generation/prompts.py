@@ -1,0 +1,234 @@
+"""Turns text, token ids or a chat into the tokens that the engine computes."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from exlkit.backends.protocol import EncodedImage
+from exlkit.chat.formatter import ChatFormatter
+from exlkit.chat.messages import (
+    Json,
+    Message,
+    image_sources,
+    normalize_messages,
+    prompt_characters,
+    text_of,
+)
+from exlkit.generation.options import Options
+from exlkit.generation.prompt_images import ImageSource, PromptImages
+from exlkit.text.table import TokenTable
+from exlkit.text.tokenizer import Tokenizer
+from exlkit.util.errors import PromptTooLongError, RequestError, errors_as, short_repr
+from exlkit.util.keywords import is_integer
+from exlkit.vision.images import open_image
+
+Prompt = str | Sequence[int] | Sequence[Message]
+
+# Text far beyond what could fit is refused before it is tokenised, which takes time and memory.
+_SPARE_CHARACTERS = 1_000_000
+_MAX_CHARACTERS_PER_TOKEN = 16
+# Text up to this long is encoded in a few tens of milliseconds.
+_QUICK_CHARACTERS = 50_000
+
+
+@dataclass(frozen=True, slots=True)
+class EncodedPrompt:
+    tokens: list[int]
+    images: PromptImages | None = None
+
+
+def is_chat(prompt: object) -> bool:
+    """Return whether a prompt is a list of messages."""
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+class PromptEncoder:
+    """Encodes and checks the prompts of one model. Any number of threads may use it at once."""
+
+    def __init__(
+        self,
+        table: TokenTable,
+        chat: ChatFormatter,
+        images: ImageSource | None,
+        *,
+        vocab_size: int,
+        context: int,
+        text_only_class: str | None = None,
+    ) -> None:
+        self.table = table
+        self.tokenizer = Tokenizer(table)
+        self.chat = chat
+        self.images = images
+        self.vocab_size = vocab_size
+        self.context = context
+        self._text_only_class = text_only_class  # of a model whose vision tower is not run
+
+    def encode(self, prompt: Any, options: Options) -> EncodedPrompt:
+        """Encode any kind of prompt. Whether it fits the context is left to `check_length`."""
+        with errors_as(RequestError):
+            if is_chat(prompt):
+                return self._encode_chat(prompt, options)
+            return EncodedPrompt(self._encode_raw(prompt, options))
+
+    def snapshot_if_slow(self, prompt: Any, options: Options) -> Prompt | None:
+        """Return a prompt that another thread can encode later, or None to encode it at once.
+
+        The snapshot depends on no list, file or image that the caller may change or close. Whatever
+        is quick to find wrong with the prompt is raised here.
+        """
+        if isinstance(prompt, str):
+            return prompt if self._is_slow_text(len(prompt)) else None
+        if not is_chat(prompt):
+            return None
+        messages = self._checked_messages(prompt, options)
+        if not image_sources(messages):
+            return messages if self._is_slow_text(prompt_characters(messages)) else None
+        with errors_as(RequestError):
+            return [_with_opened_images(message) for message in messages]
+
+    def checked_ids(self, ids: Any, name: str) -> list[int]:
+        """Return a list, array or tensor of token ids as a new list. `name` is for errors."""
+        ids = ids.tolist() if hasattr(ids, "tolist") else ids
+        if not isinstance(ids, list | tuple | range):
+            raise RequestError(f"{name} is {short_repr(ids)}, and should be a list of token ids.")
+        # A loop over `Model.logits` passes its whole sequence at each step, so this is kept in C.
+        if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < self.vocab_size:
+            return list(ids)
+        for token in ids:
+            if not is_integer(token) or not 0 <= token < self.vocab_size:
+                raise self._bad_id_error(token, name)
+        return [int(token) for token in ids]
+
+    def check_length(self, length: int, reply_tokens: int) -> None:
+        """Raise unless a prompt of this length leaves room for so many tokens of reply."""
+        if length == 0:
+            raise RequestError("The prompt is empty. The model needs at least one token.")
+        if length + reply_tokens <= self.context:
+            return
+        reply = ""
+        if reply_tokens == 1:
+            reply = ", which must hold the reply too"
+        elif reply_tokens > 1:
+            reply = f", which must hold {reply_tokens} tokens of reply too"
+        raise PromptTooLongError(
+            f"The prompt has {length} tokens, and the context is {self.context}{reply}. "
+            "Shorten it, or load with a larger context (-l).",
+            tokens=length,
+            limit=self.context - reply_tokens,
+        )
+
+    def check_size(self, characters: int) -> None:
+        """Raise for text that is too long to be worth tokenising."""
+        limit = _SPARE_CHARACTERS + _MAX_CHARACTERS_PER_TOKEN * self.context
+        if characters > limit:
+            raise PromptTooLongError(
+                f"The prompt has {characters:,} characters, and the limit for a context of "
+                f"{self.context} tokens is {limit:,}. Shorten it, or load with a larger context.",
+                tokens=characters // _MAX_CHARACTERS_PER_TOKEN,
+                limit=self.context - 1,
+            )
+
+    def _is_slow_text(self, characters: int) -> bool:
+        # Text that is sure not to fit is encoded at once, so that the call itself raises.
+        return _QUICK_CHARACTERS < characters <= _MAX_CHARACTERS_PER_TOKEN * self.context
+
+    def _encode_raw(self, prompt: Any, options: Options) -> list[int]:
+        if options.tools:
+            raise RequestError(
+                "tools are listed by the chat template, so the prompt must be a chat."
+            )
+        if isinstance(prompt, str):
+            self.check_size(len(prompt))
+            prompt = self.tokenizer.encode(prompt)
+        elif not (isinstance(prompt, list | tuple | range) or hasattr(prompt, "tolist")):
+            raise RequestError(
+                f"The prompt is {short_repr(prompt)}, and should be a string, a list of token "
+                "ids or a list of messages."
+            )
+        tokens = self.checked_ids(prompt, "The prompt")
+        if self.images is not None and self.images.token_id in tokens:
+            raise self._stray_placeholder_error(self.images)
+        return tokens
+
+    def _checked_messages(self, prompt: Any, options: Options) -> list[Json]:
+        messages = normalize_messages(prompt)
+        self.check_size(prompt_characters(messages, options.tools))
+        if self.images is None:
+            if image_sources(messages):
+                raise self._text_only_error()
+            return messages
+        placeholder = self._placeholder(self.images)
+        if any(placeholder in text_of(message["content"]) for message in messages):
+            raise self._stray_placeholder_error(self.images)
+        return messages
+
+    def _encode_chat(self, prompt: Any, options: Options) -> EncodedPrompt:
+        messages = self._checked_messages(prompt, options)
+        if self.images is None:
+            tokens = self.chat.encode(messages, options.tools)
+            return EncodedPrompt(self.checked_ids(tokens, "The prompt"))
+
+        began = time.perf_counter()
+        images = [self.images.encode(source) for source in image_sources(messages)]
+        seconds = time.perf_counter() - began
+        expand = partial(self._expand_placeholders, self._placeholder(self.images), images)
+        tokens = self.checked_ids(self.chat.encode(messages, options.tools, expand), "The prompt")
+        # LLaVA's templates write no BOS, and leave it to the processor's tokenizer.
+        if self.table.prefix_id is not None and tokens[:1] != [self.table.prefix_id]:
+            tokens.insert(0, self.table.prefix_id)
+        if not images:
+            return EncodedPrompt(tokens)
+        return EncodedPrompt(tokens, PromptImages(tokens, images, self.images, seconds))
+
+    def _expand_placeholders(
+        self, placeholder: str, images: Sequence[EncodedImage], text: str
+    ) -> str:
+        """Replace the one placeholder that a template writes for an image with all its tokens."""
+        before_first, *after_each = text.split(placeholder)
+        if len(after_each) != len(images):
+            raise RequestError(
+                f"The template in {self.chat.source} wrote {len(after_each)} image placeholders "
+                f"for {len(images)} images, so the model would not see them all. Many templates "
+                "take images only from user messages."
+            )
+        pieces = [image.text + after for image, after in zip(images, after_each, strict=True)]
+        return before_first + "".join(pieces)
+
+    def _placeholder(self, images: ImageSource) -> str:
+        # A tokenizer that lacks the token is reported when the first image is encoded.
+        return self.table.spelling(images.token_id) or "\0"
+
+    def _text_only_error(self) -> RequestError:
+        if self._text_only_class is None:
+            return RequestError("This model reads only text, and a message has an image.")
+        return RequestError(
+            f"A message has an image, and exlkit runs only the text model of "
+            f"{self._text_only_class}, without its vision tower. Leave the image out."
+        )
+
+    def _stray_placeholder_error(self, images: ImageSource) -> RequestError:
+        return RequestError(
+            f"The prompt has the placeholder {self._placeholder(images)} with no image. "
+            'Remove it, and give a message a part like {"type": "image", "image": PATH}.'
+        )
+
+    def _bad_id_error(self, token: Any, name: str) -> RequestError:
+        found = short_repr(token)
+        if is_integer(token) and (spelling := self.table.spelling(token)):
+            found += f" ({spelling})"
+        return RequestError(
+            f"{name} holds {found}, and this model's token ids are the whole numbers from 0 to "
+            f"{self.vocab_size - 1}."
+        )
+
+
+def _with_opened_images(message: Json) -> Json:
+    if isinstance(message["content"], str):
+        return message
+    parts = [
+        {**part, "image": open_image(part["image"])} if part["type"] == "image" else part
+        for part in message["content"]
+    ]
+    return {**message, "content": parts}
