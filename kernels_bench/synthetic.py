@@ -12,8 +12,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from exlkit.checkpoint.formats import exl2, gptq
 from exlkit.checkpoint.formats.quantized import pack_rows
 from exlkit.families.architecture import EMBEDDING, HEAD, Architecture, read_architecture
-from exlkit.quantize.convert import Recipe, make_recipe
-from exlkit.quantize.writer import new_folder, write_json, write_tensors
+from exlkit.families.registry import read_decoder
+from exlkit.quantize.recipe import Recipe, make_recipe
+from exlkit.quantize.staging import new_folder
+from exlkit.quantize.writer import write_json, write_tensors
 from exlkit.util.errors import ExlkitError
 from exlkit.util.files import JsonObject
 from exlkit.util.progress import tracked
@@ -39,7 +41,9 @@ def write_random_model(
         raise ExlkitError("fp16 has no bits or group_size. Leave them out.")
     if format_name == "awq" and bits not in (None, 4):
         raise ExlkitError(f"--bits is {bits}, and for awq should be 4.")
-    recipe = make_recipe(shape, format_name, bits or 4, group_size)
+    recipe = make_recipe(
+        read_decoder(JsonObject("the shape", config)), format_name, bits or 4, group_size
+    )
     settings = {
         "gptq": recipe.config(act_order=True),
         "exl2": recipe.config(),

@@ -11,8 +11,9 @@ from pathlib import Path
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.checkpoint.hub import find_folder
 from exlkit.cli import flags
-from exlkit.quantize.convert import make_recipe, quantize
-from exlkit.quantize.writer import refuse_existing
+from exlkit.quantize.convert import quantize
+from exlkit.quantize.recipe import make_recipe
+from exlkit.quantize.staging import refuse_existing
 from exlkit.util.progress import stderr_is_terminal
 
 EXAMPLES = """\
@@ -31,7 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--format", choices=list(_DEFAULT_BITS), default="exl2", help="(exl2)")
     add("--bits", type=int, metavar="N", help="exl2: 2 to 6, or 8 (6); gptq: 2, 3, 4 or 8 (4)")
     add(
-        *("--group-size", "--group_size"),
+        "--group-size",
+        "--group_size",
         type=int,
         metavar="N",
         help="32, 64 or 128 (the largest that divides the model's widths)",
@@ -45,11 +47,14 @@ def run(arguments: argparse.Namespace) -> int:
     source = Checkpoint(find_folder(arguments.model, progress))
     bits = _DEFAULT_BITS[arguments.format] if arguments.bits is None else arguments.bits
     recipe = make_recipe(
-        source.architecture, arguments.format, bits, arguments.group_size, arguments.head_bits
+        source.decoder, arguments.format, bits, arguments.group_size, arguments.head_bits
     )
     quantize(source, arguments.output, recipe, progress)
     _log.info(
         "Wrote %s: %s, %d bits in groups of %d, rounded without calibration",
-        *(arguments.output, recipe.format, recipe.bits, recipe.group_size),
+        arguments.output,
+        recipe.format,
+        recipe.bits,
+        recipe.group_size,
     )
     return 0

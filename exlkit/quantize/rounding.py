@@ -20,7 +20,9 @@ _CLIPPING = {2: (1.0, 0.8, 0.6), 3: (1.0, 0.9, 0.8), 4: (1.0, 0.93, 0.86), 8: (1
 
 
 def round_to_gptq(weight: Floats, bits: int, group_size: int) -> dict[str, NDArray[Any]]:
-    words, scales = [], []
+    """Return the GPTQ tensors, by suffix, for a weight of [outputs, inputs]."""
+    words = []
+    scales = []
     for group in _groups(weight, group_size, len(weight)):
         fitting = _fitting_scale(group, bits)
         tried = np.stack([fitting * share for share in _CLIPPING[bits]]).astype(np.float16)
@@ -28,12 +30,16 @@ def round_to_gptq(weight: Floats, bits: int, group_size: int) -> dict[str, NDArr
         scales.append(best)
         words.append(_packed(group, bits, best))
     group_of = np.arange(weight.shape[1]) // group_size
-    zeros = np.full((len(scales), len(weight)), 1 << bits - 1, np.uint8)
+    zeros = np.full((len(scales), len(weight)), 1 << (bits - 1), np.uint8)
     return gptq.stored_form(np.concatenate(words), bits, np.stack(scales), zeros, group_of)
 
 
 def round_to_exl2(weight: Floats, bits: int, group_size: int) -> dict[str, NDArray[Any]]:
-    words, sizes, scale_codes, largest = [], [], [], []
+    """Return the EXL2 tensors, by suffix, for a weight of [outputs, inputs]."""
+    words = []
+    sizes = []
+    scale_codes = []
+    largest = []
     for group in _groups(weight, group_size, exl2.padded(len(weight))):
         fitting = _fitting_scale(group, bits)
         # A 256th of the largest scale is rounded to float16. Choose one that this cannot shrink.
@@ -42,8 +48,10 @@ def round_to_exl2(weight: Floats, bits: int, group_size: int) -> dict[str, NDArr
             unit = np.nextafter(unit, np.float16(np.inf))
         largest.append(np.float32(unit) * 256)
         (steps,) = exl2.scale_steps(np.array(largest[-1:], np.float16))
+        # Try the least of the 16 steps that clips nothing, and one or two below it.
         covering = np.searchsorted(steps.astype(np.float32), fitting)
-        tried = np.clip(covering - np.arange(3 if bits < 4 else 2)[:, None], 0, 15)
+        steps_down = np.arange(3 if bits < 4 else 2)[:, None]
+        tried = np.clip(covering - steps_down, 0, 15)
         best = tried[_least_error(group, bits, steps[tried]), np.arange(len(fitting))]
         scale_codes.append(best)
         sizes.append(len(group))
@@ -59,7 +67,7 @@ def round_to_exl2(weight: Floats, bits: int, group_size: int) -> dict[str, NDArr
 
 
 def _groups(weight: Floats, size: int, columns: int) -> Iterable[Floats]:
-    """Each group as [inputs, columns], with zeros in any columns past the outputs."""
+    """Yield each group as [inputs, columns], with zeros in any columns past the outputs."""
     for start in range(0, weight.shape[1], size):
         part = weight[:, start : start + size].T
         group = np.zeros((len(part), columns), np.float32)
@@ -68,8 +76,11 @@ def _groups(weight: Floats, size: int, columns: int) -> Iterable[Floats]:
 
 
 def _fitting_scale(group: Floats, bits: int) -> Floats:
-    """The least scale that keeps every error within half a step. There is one more code below 0."""
-    middle = 1 << bits - 1
+    """Return each column's least scale that keeps every error within half a step.
+
+    The two sides differ, since there is one more code below 0 than above it.
+    """
+    middle = 1 << (bits - 1)
     scale: Floats = np.maximum(
         group.max(axis=0) / (middle - 0.5), group.min(axis=0) / -(middle + 0.5)
     )
@@ -77,14 +88,14 @@ def _fitting_scale(group: Floats, bits: int) -> Floats:
 
 
 def _signed_codes(group: Floats, bits: int, scales: NDArray[np.float16]) -> Floats:
-    middle = 1 << bits - 1
+    middle = 1 << (bits - 1)
     divisors = np.where(scales > 0, scales.astype(np.float32), np.float32(np.inf))
     codes: Floats = np.rint(group / divisors)
     return np.clip(codes, -middle, middle - 1, out=codes)
 
 
 def _least_error(group: Floats, bits: int, tried: NDArray[np.float16]) -> NDArray[np.intp]:
-    """For each column, the best row of `tried`."""
+    """Return, for each column, the row of the scales in `tried` that rounds it best."""
     errors = []
     for scales in tried:
         error = _signed_codes(group, bits, scales) * scales.astype(np.float32) - group
@@ -94,4 +105,5 @@ def _least_error(group: Floats, bits: int, tried: NDArray[np.float16]) -> NDArra
 
 
 def _packed(group: Floats, bits: int, scales: NDArray[np.float16]) -> NDArray[np.uint32]:
-    return pack_columns(_signed_codes(group, bits, scales) + (1 << bits - 1), bits)
+    zero_point = 1 << (bits - 1)
+    return pack_columns(_signed_codes(group, bits, scales) + zero_point, bits)

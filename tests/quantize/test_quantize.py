@@ -4,10 +4,12 @@ import sys
 import numpy as np
 import pytest
 import reference
+from family_models import BUILT_MODELS
 from helpers import (
     CHECKPOINTS,
     EXL2,
     GPTQ,
+    ROOT,
     copy_of,
     edit_tensors,
     random_ids,
@@ -17,10 +19,10 @@ from helpers import (
 from safetensors.numpy import load_file
 
 import exlkit
-from exlkit.checkpoint import quantize as quantize_module
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.checkpoint.tensors import Tensors
 from exlkit.cli.main import main
+from exlkit.quantize.staging import new_folder
 from exlkit.quantize.writer import write_tensors
 
 DOWN = "model.layers.1.mlp.down_proj"
@@ -103,24 +105,89 @@ def test_a_failure_leaves_nothing(source, tmp_path, monkeypatch, failure):
     def fail(*_):
         raise failure
 
-    monkeypatch.setattr(quantize_module, "write_json", fail)
+    monkeypatch.setattr("exlkit.quantize.convert.write_json", fail)
     assert quantize(source, tmp_path / "out") != 0
     assert list(tmp_path.iterdir()) == []
 
 
-def test_what_a_kill_leaves_does_not_load(source, tmp_path):
+@pytest.mark.parametrize("target_exists", [False, True])
+def test_what_a_kill_leaves_does_not_load_and_a_rerun_removes_it(source, tmp_path, target_exists):
+    target = tmp_path / "out"
+    if target_exists:
+        target.mkdir()
     program = f"""
 import os, shutil
 from exlkit.cli.main import main
 shutil.copyfile = lambda *_: os._exit(9)  # after the weights, and before the other files
-main(["quantize", {str(source)!r}, "-o", {str(tmp_path / "out")!r}])
+main(["quantize", {str(source)!r}, "-o", {str(target)!r}])
 """
     assert subprocess.run([sys.executable, "-c", program]).returncode == 9
-    (left,) = tmp_path.iterdir()
-    for folder in (left, tmp_path / "out"):
-        with pytest.raises(exlkit.ExlkitError):
+    (weights,) = tmp_path.rglob("*.safetensors")
+    for folder in (weights.parent, target):
+        with pytest.raises(exlkit.CheckpointError):
             exlkit.load(folder)
-    assert quantize(source, tmp_path / "out") == 0
+    assert quantize(source, target) == 0
+    assert list(tmp_path.rglob(".*")) == []
+
+
+def test_a_run_that_is_still_going_keeps_its_files(source, tmp_path):
+    loses_the_race = pytest.raises(exlkit.ExlkitError, match="already exists")
+    with loses_the_race, new_folder(tmp_path / "out") as folder:
+        assert quantize(source, tmp_path / "out") == 0
+        assert folder.exists()
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_a_mount_point_is_filled_and_not_replaced(source, tmp_path):
+    """A mount point cannot be removed, and nothing can be renamed into it from outside."""
+    (tmp_path / "lost+found").mkdir()
+    inode = tmp_path.stat().st_ino
+    with new_folder(tmp_path) as folder:
+        assert folder.is_relative_to(tmp_path)
+        (folder / "config.json").touch()
+    assert tmp_path.stat().st_ino == inode
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["config.json", "lost+found"]
+
+
+def test_every_chat_template_is_carried_over(source, tmp_path):
+    folder = copy_of(source, tmp_path)
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/tool_use.jinja").write_text("{{ messages }}")
+    assert quantize(folder, tmp_path / "out") == 0
+    copy = tmp_path / "out/additional_chat_templates/tool_use.jinja"
+    assert copy.read_text() == "{{ messages }}"
+
+
+@pytest.mark.parametrize("kind", ["exl2", "gptq"])
+@pytest.mark.parametrize("name", [name for name in BUILT_MODELS if "," not in name])
+def test_every_family(name, kind, tmp_path):
+    reference.build(tmp_path / "float", **BUILT_MODELS[name])
+    assert quantize(tmp_path / "float", tmp_path / "out", "--format", kind, "--bits", 8) == 0
+    source, written = Checkpoint(tmp_path / "float"), Checkpoint(tmp_path / "out")
+    for projection in source.decoder.projections():
+        weights = written.weights.decode(projection.name), source.weights.decode(projection.name)
+        assert relative_error(*weights) < WEIGHT_ERROR[8]
+        biases = written.weights.bias(projection.name), source.weights.bias(projection.name)
+        assert np.array_equal(*biases)
+        linear = written.weights.linears[projection.name]
+        is_router = projection.name.endswith((".gate", "_gate"))
+        stays_float = is_router or (projection.name == "lm_head" and kind == "gptq")
+        assert linear.format == ("float" if stays_float else kind)
+        # exllamav2 cannot read fused linears, and readers of GPTQ expect the source's.
+        source_part = source.weights.linears[projection.name].part
+        assert linear.part == (None if kind == "exl2" else source_part)
+    for norm in source.decoder.norms():
+        assert np.array_equal(written.weights.norm_gain(norm), source.weights.norm_gain(norm))
+
+
+@pytest.mark.parametrize("kind", ["exl2", "gptq"])
+def test_a_checkpoint_from_the_first_release_gives_the_logits_that_it_gave(kind):
+    folder = ROOT / f"tests/data/released/quantize-{kind}"
+    recorded = load_file(folder.with_suffix(".logits.safetensors"))
+    with exlkit.load(folder) as model:
+        assert model.info.chat_template and not model.info.warnings
+        logits = model.logits(recorded["input_ids"].tolist())
+    assert relative_error(logits, recorded["logits"]) < 0.015
 
 
 def test_what_cannot_be_converted_is_named(source, tmp_path, capsys):
