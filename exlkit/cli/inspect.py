@@ -43,30 +43,41 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _describe(info: ModelInfo, backends: dict[str, str]) -> str:
-    def tokens(ids: Sequence[int | None]) -> str:
-        named = (f"{one} {info.token_names.get(one, '')}".strip() for one in ids if one is not None)
-        return ", ".join(named) or "none"
-
+    """Return the report: a line for each fact, with the files that it came from."""
+    architecture = f"{info.architecture}, {info.layers} layers, {info.vocab_size} tokens"
+    if info.takes_images:
+        architecture += ", takes images"
+    bos_ids = [] if info.bos_token_id is None else [info.bos_token_id]
     sampling = ", ".join(f"{name} {value:g}" for name, value in info.sampling_defaults.items())
-    shape = f"{info.architecture}, {info.layers} layers, {info.vocab_size} tokens"
     memory = f"weights {size(info.weight_bytes)} + cache {size(info.cache_bytes)} at 16 bits"
-    rows = {
-        "path": ("Folder", info.path),
-        "architecture": ("Architecture", shape + ", takes images" * info.takes_images),
-        "format": ("Format", f"{info.format}, {info.bits_per_weight:.2f} bits a weight"),
-        "rope": ("RoPE", str(info.rope)),
-        "context": ("Context", f"{info.context} of {info.rope.scaled_length} tokens"),
-        "bos_token_id": ("BOS", tokens([info.bos_token_id])),
-        "eos_token_ids": ("EOS", tokens(info.eos_token_ids)),
-        "chat_eos_token_ids": ("EOS in chat", tokens(info.chat_eos_token_ids)),
-        "chat_template": ("Chat template", "none" if info.chat_template is None else "present"),
-        "sampling_defaults": ("Sampling", sampling),
-        "memory": ("Memory", memory),
-        **{name: (f"On {name}", verdict) for name, verdict in backends.items()},
-    }
-    lines = [
-        f"{label:<14} {value}" + (f"  ({info.sources[key]})" if key in info.sources else "")
-        for key, (label, value) in rows.items()
+    # Each row is the field that `sources` may know, its label and its value.
+    rows = [
+        ("path", "Folder", info.path),
+        ("architecture", "Architecture", architecture),
+        ("format", "Format", f"{info.format}, {info.bits_per_weight:.2f} bits a weight"),
+        ("rope", "RoPE", str(info.rope)),
+        ("context", "Context", f"{info.context} of {info.rope.scaled_length} tokens"),
+        ("bos_token_id", "BOS", _list_tokens(bos_ids, info)),
+        ("eos_token_ids", "EOS", _list_tokens(info.eos_token_ids, info)),
+        ("chat_eos_token_ids", "EOS in chat", _list_tokens(info.chat_eos_token_ids, info)),
+        ("chat_template", "Chat template", "none" if info.chat_template is None else "present"),
+        ("sampling_defaults", "Sampling", sampling),
     ]
+    if info.adapters:
+        rows.append(("adapters", "Adapters", ", ".join(info.adapters)))
+    rows.append(("memory", "Memory", memory))
+    rows += [(name, f"On {name}", verdict) for name, verdict in backends.items()]
+
+    lines = []
+    for field, label, value in rows:
+        source = f"  ({info.sources[field]})" if field in info.sources else ""
+        lines.append(f"{label:<14} {value}{source}")
     lines += map(str, info.gpu_plan or ())
-    return "\n".join(lines + [f"Warning: {warning}" for warning in info.warnings])
+    lines += [f"Warning: {warning}" for warning in info.warnings]
+    return "\n".join(lines)
+
+
+def _list_tokens(token_ids: Sequence[int], info: ModelInfo) -> str:
+    """Return each id with its spelling, as in "2 <|im_end|>"."""
+    entries = [f"{token} {info.token_names.get(token, '')}".strip() for token in token_ids]
+    return ", ".join(entries) or "none"

@@ -102,14 +102,39 @@ FAULTS = [
     (EXL2, poke(f"{Q_PROJ}.q_groups", 2), "q_groups does not divide"),
     (EXL2, write("tokenizer.model", b"junk"), "not a SentencePiece model"),
 ]
+# `inspect` reads no weights, and so cannot see these.
+FAULTS_IN_VALUES = (
+    "g_idx names a group",
+    "not a permutation",
+    "q_groups has widths",
+    "q_groups does not divide",
+)
 
 
 @pytest.mark.parametrize(("source", "damage", "named"), FAULTS, ids=[row[2] for row in FAULTS])
 def test_a_fault_in_the_folder_is_named(source, damage, named, tmp_path):
     folder = copy_of(source, tmp_path)
     damage(folder)
-    with pytest.raises(ExlkitError, match=named):
+    with pytest.raises(exlkit.CheckpointError, match=named):
         exlkit.load(folder)
+    if named not in FAULTS_IN_VALUES:
+        with pytest.raises(exlkit.CheckpointError, match=named):
+            exlkit.inspect(folder, backend="cpu")
+
+
+def test_inspect_checks_the_draft_model_too(tmp_path):
+    with pytest.raises(exlkit.CheckpointError, match="draft_model: There is no folder"):
+        exlkit.inspect(GPTQ, draft_model=tmp_path / "absent")
+    with pytest.raises(exlkit.CheckpointError, match="draft_model has another tokenizer"):
+        exlkit.inspect(GPTQ, draft_model=EXL2)
+
+
+def test_an_activation_that_autoawq_has_scaled_is_refused(tmp_path):
+    folder = copy_of(GPTQ, tmp_path)
+    scales = {"model.layers.0.mlp.act.scales": np.ones(256, np.float16)}
+    edit_tensors(folder, lambda tensors: tensors.update(scales))
+    with pytest.raises(exlkit.CheckpointError, match=r"mlp\.act\.scales, a scale on the"):
+        exlkit.inspect(folder)
 
 
 def test_every_problem_is_listed_at_once(tmp_path, capsys):
@@ -155,11 +180,17 @@ def test_warnings_leave_the_status_0(tmp_path, capsys):
 
 
 def test_inspect_reads_no_weights(monkeypatch):
-    read, sizes = Tensors.read, []
-    monkeypatch.setattr(Tensors, "read", lambda *given: sizes.append(given[1]) or read(*given))
+    names = []
+    read = Tensors.read
+
+    def recorded_read(tensors, name):
+        names.append(name)
+        return read(tensors, name)
+
+    monkeypatch.setattr(Tensors, "read", recorded_read)
     for folder in (GPTQ, EXL2):
         exlkit.inspect(folder)
-    assert len(sizes) <= 14 and all(name.endswith("qzeros") for name in sizes)
+    assert len(names) <= 14 and all(name.endswith("qzeros") for name in names)
 
 
 def test_a_read_only_folder_of_links(tmp_path):
