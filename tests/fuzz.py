@@ -1,11 +1,14 @@
-"""Damages checkpoints and calls the extension wrongly. Only a clear error may come of it.
+"""Damages checkpoints, calls the extension wrongly and tries random grammars.
 
-python tests/fuzz.py [CHECKPOINTS [CALLS [FIRST_SEED]]]; `make fuzz` runs it under sanitizers.
+Only a clear error may come of it. `make fuzz` runs this under sanitizers:
+
+python tests/fuzz.py [CHECKPOINTS [CALLS [FIRST_SEED [GRAMMARS]]]]
 """
 
 import faulthandler
 import json
 import logging
+import os
 import random
 import shutil
 import sys
@@ -14,7 +17,8 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
-from helpers import CHECKPOINTS
+from grammar_fuzz import random_grammar
+from helpers import CHECKPOINTS, GPTQ
 
 import exlkit
 from exlkit.backends.cpu import _native
@@ -184,19 +188,23 @@ def wrong_calls(seed, runtimes):
     return "ran"
 
 
-def run(checkpoints, calls, first_seed=0):
+def run(checkpoints, calls, first_seed=0, grammars=0):
     """A seed that takes a minute is a hang, and ends the process with its stack."""
     outcomes = Counter()
     runtimes = [_native.Runtime(2, isa) for isa in _native.instruction_sets()]
-    with tempfile.TemporaryDirectory() as scratch:
-        for trial, count, given in (
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        exlkit.load(GPTQ, backend="cpu", threads=1) as model,
+    ):
+        for trial, count, resource in (
             (damaged_checkpoint, checkpoints, Path(scratch)),
             (wrong_calls, calls, runtimes),
+            (random_grammar, grammars, model),
         ):
             for seed in range(first_seed, first_seed + count):
                 faulthandler.dump_traceback_later(60, exit=True, file=sys.__stderr__)
                 try:
-                    outcomes[f"{trial.__name__} {trial(seed, given)}"] += 1
+                    outcomes[f"{trial.__name__} {trial(seed, resource)}"] += 1
                 except Exception as error:
                     outcomes["FAULTS"] += 1
                     logging.exception("%s, seed %d: %r", trial.__name__, seed, error)
@@ -205,7 +213,9 @@ def run(checkpoints, calls, first_seed=0):
 
 
 if __name__ == "__main__":
+    # The process that tries grammars limits its address space, in which ASan cannot run.
+    os.environ.pop("LD_PRELOAD", None)
     numbers = [int(word) for word in sys.argv[1:]]
-    found = run(*numbers, *[10_000, 20_000][len(numbers) :])
+    found = run(*numbers, *[10_000, 20_000, 0, 2000][len(numbers) :])
     print(_native.__file__, dict(found))
     sys.exit(bool(found["FAULTS"]))

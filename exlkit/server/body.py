@@ -11,8 +11,10 @@ Json = dict[str, Any]
 
 MAX_BODY_BYTES = 32 << 20
 MAX_NESTING = 64
-# Parsing holds the GIL for a time that grows with the number of values, more than with the bytes.
-MAX_VALUES = 1_100_000
+# Parsing holds the GIL, for a time that depends on the values more than on the bytes. Each value
+# follows a comma, a bracket or a colon. Lists, objects and keys cost the most.
+MAX_COMMAS = 1_100_000
+MAX_BRACKETS_AND_COLONS = 300_000
 
 
 async def read_body(headers: Mapping[str, str], pieces: AsyncIterable[bytes]) -> bytearray:
@@ -30,9 +32,13 @@ async def read_body(headers: Mapping[str, str], pieces: AsyncIterable[bytes]) ->
 
 def parse_body(data: bytearray) -> Json:
     """Return the JSON object in a body, or raise the error to answer with."""
-    # Every value follows one of these. Those inside strings count too, which spares a parse.
-    if sum(map(data.count, b",[{:")) > MAX_VALUES:
-        raise HttpError(413, f"The body has over {MAX_VALUES:,} commas, colons and brackets.")
+    # Those inside strings count too, since telling them apart would itself take a parse.
+    if data.count(b",") > MAX_COMMAS or sum(map(data.count, b"[{:")) > MAX_BRACKETS_AND_COLONS:
+        raise HttpError(
+            413,
+            f"The body holds too many values. It may have {MAX_COMMAS:,} commas, and "
+            f"{MAX_BRACKETS_AND_COLONS:,} colons and opening brackets.",
+        )
     too_deep = RequestError(f"The body is nested more than {MAX_NESTING} deep.")
     try:
         body = json.loads(data, parse_int=_parse_int)

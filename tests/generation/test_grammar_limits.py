@@ -3,8 +3,10 @@
 import gc
 import re
 import threading
+from collections import Counter
 
 import pytest
+from grammar_fuzz import random_grammar
 from helpers import GPTQ
 
 import exlkit
@@ -46,6 +48,11 @@ def test_a_grammar_that_cannot_be_compiled_is_refused_and_the_next_one_works(mod
 def test_long_chains_within_the_limit_work(model):
     assert model.generate("x", schema=chained_schema(100)).text == "7"
     assert model.generate("x", grammar=chained_rules(100)).text == "a" * 101
+
+
+def test_random_grammars_are_refused_or_followed(model):
+    outcomes = Counter(random_grammar(seed, model) for seed in range(60))
+    assert outcomes["ran and checked"] >= 20 and outcomes["refused"] >= 5
 
 
 def test_a_slow_mask_holds_up_no_other_reply_and_changes_nothing(model, monkeypatch):

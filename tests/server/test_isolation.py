@@ -103,5 +103,6 @@ def test_a_schema_that_would_overflow_the_stack_gets_a_400(server):
 
 
 def test_a_body_of_too_many_values_is_refused_unparsed(server):
-    status, body = ask(server, COMPLETIONS, '{"metadata": [' + "[]," * 600_000)
-    assert status == 413 and "1,100,000" in body["error"]["message"]
+    for values in ["[]," * 300_000, "1," * 1_100_001]:
+        status, body = ask(server, COMPLETIONS, '{"metadata": [' + values)
+        assert status == 413 and "too many values" in body["error"]["message"]
