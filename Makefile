@@ -3,7 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PROMPT ?= Explain in a few sentences why the sky is blue.
 NATIVE := exlkit/backends/cpu/native
-BUILD_INPUTS := pyproject.toml setup.py $(wildcard $(NATIVE)/*.* $(NATIVE)/kernels/*)
+SOURCES := $(wildcard $(NATIVE)/*.cpp $(NATIVE)/*/*.cpp)
+HEADERS := $(wildcard $(NATIVE)/*.h $(NATIVE)/*/*.h)
+BUILD_INPUTS := pyproject.toml setup.py $(SOURCES) $(HEADERS)
 
 CXXFLAGS := -std=c++17 -ffp-contract=off -Wall -Wextra -Werror
 SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
@@ -68,17 +70,18 @@ sanitized-build: $(VENV)/.dev
 	rm -f build/sanitize/exlkit/backends/cpu/_native.*.so
 	$(MAKE) -j2 $(SANITIZED)
 
-$(SANITIZED): $(patsubst $(NATIVE)/%.cpp,build/sanitize/%.o,$(wildcard $(NATIVE)/*.cpp))
+$(SANITIZED): $(patsubst $(NATIVE)/%.cpp,build/sanitize/%.o,$(SOURCES))
 	$(CXX) $(SANITIZERS) -shared -pthread $^ -o $@
 
 build/sanitize/%.o: $(NATIVE)/%.cpp $(BUILD_INPUTS)
+	mkdir -p $(@D)
 	$(CXX) $(CXXFLAGS) $(SANITIZERS) -O1 -g -fPIC -fvisibility=hidden $$($(BIN)/python -m pybind11 --includes) -c $< -o $@
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user. The second processor has no dot products.
 neon-check:
 	mkdir -p build
 	aarch64-linux-gnu-g++ $(CXXFLAGS) -O3 -static -pthread -I$(NATIVE) tests/native/check_kernels.cpp \
-		$(filter-out %/bindings.cpp,$(wildcard $(NATIVE)/*.cpp)) -o build/check_kernels
+		$(filter-out %/bindings.cpp,$(SOURCES)) -o build/check_kernels
 	qemu-aarch64 -cpu neoverse-n1 build/check_kernels neon
 	qemu-aarch64 -cpu cortex-a53 build/check_kernels portable
 

@@ -17,7 +17,7 @@ setup(
     ext_modules=[
         Pybind11Extension(
             "exlkit.backends.cpu._native",
-            sources=sorted(path.as_posix() for path in NATIVE.glob("*.cpp")),
+            sources=sorted(path.as_posix() for path in NATIVE.rglob("*.cpp")),
             depends=sorted(path.as_posix() for path in NATIVE.rglob("*.h")),
             cxx_std=17,
             extra_compile_args=FLAGS + THREADS,

@@ -70,7 +70,7 @@ def _seconds(run: Callable[[], object]) -> float:
 
 def _matmul(runtime: "Runtime", shape: Architecture, bits: int, group_size: int) -> list[Kernel]:
     """The gate projections of all layers, each with its inputs in a random order."""
-    from exlkit.backends.cpu.decoder import pack
+    from exlkit.backends.cpu.matrices import pack
 
     rng, inputs, outputs = np.random.default_rng(0), shape.hidden_size, shape.intermediate_size
     sizes = np.diff([*range(0, inputs, group_size), inputs]).astype(np.int32)
@@ -113,22 +113,21 @@ def _attention(runtime: "Runtime", shape: Architecture) -> list[Kernel]:
         heads=shape.heads,
         kv_heads=shape.kv_heads,
         head_dim=shape.head_dim,
-        inverse_frequencies=[],
-        attention_factor=1.0,
     )
-    buffers = [program.add_buffer(width) for width in (queries, keys, keys, queries)]
+    q, k, v, output = (program.add_buffer(width) for width in (queries, keys, keys, queries))
     for layer in range(shape.layers):
-        program.add_attention(layer, 0, *buffers)
+        program.add_attention(layer, q, k, v, output, scale=shape.head_dim**-0.5)
     program.add_keep_wanted([])
+    program.set_output(output)
     rows = np.random.default_rng(0).standard_normal((PAGE_SIZE, queries), np.float32)
-    program.run(rows, [(PAGE_SIZE, 0, 0, [0])])
+    program.run(rows, [(PAGE_SIZE, 0, 0, [0], -1)])
     for page in range(1, pages * sequences):  # unwritten memory would be one shared page of zeros
         program.copy(0, page, PAGE_SIZE)
 
     def kernel(count: int) -> Kernel:
         def run() -> None:
             for first in range(0, pages * sequences, pages):
-                span = count, ATTENTION_DEPTH - count, 0, range(first, first + pages)
+                span = count, ATTENTION_DEPTH - count, 0, range(first, first + pages), -1
                 program.run(rows[:count], [span])
 
         seen = count * ATTENTION_DEPTH - count * (count - 1) // 2

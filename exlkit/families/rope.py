@@ -14,6 +14,9 @@ from exlkit.util.files import JsonObject, is_positive
 _KINDS = ("default", "linear", "dynamic", "yarn", "llama3", "longrope", "proportional")
 _OLD_NAMES = {"su": "longrope", "mrope": "default"}
 
+# The radians a position for each rotating pair, and the factor on the cosines and sines.
+Frequencies = tuple[NDArray[np.float64], float]
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Rope:
@@ -54,7 +57,7 @@ class Rope:
         with errors_as(CheckpointError):
             return read_ropes(JsonObject("config.json", config_dict))[0]
 
-    def frequencies(self, seq_len: int) -> tuple[NDArray[np.float64], float]:
+    def frequencies(self, seq_len: int) -> Frequencies:
         """Return each pair's angle for one position, in radians, and the factor on cos and sin.
 
         Only dynamic NTK and LongRoPE depend on `seq_len`, the number of positions in use.

@@ -35,8 +35,10 @@ def start_backend(
     if not _uses_gpu(checkpoint, settings):
         return CpuBackend(
             checkpoint,
-            frequencies,
+            opened.rope_frequencies(),
+            adapters=opened.adapters,
             cache_tokens=info.cache_tokens,
+            cache_bits=settings.cache_bits,
             threads=settings.threads,
             quantize_head=settings.quantize_head,
             progress=progress,

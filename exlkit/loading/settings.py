@@ -108,7 +108,9 @@ class Settings:
         _TOKENS, "most tokens in a prompt and its reply (the model's, up to 8192)", short="-l"
     )
     cache_tokens: int | None = keyword(_TOKENS, "size of the cache that requests share (context)")
-    cache_bits: int = keyword(one_of(16, 8, 6, 4), "on GPUs, bits in the cache (16)", default=16)
+    cache_bits: int = keyword(
+        one_of(16, 8, 6, 4), "bits in the cache; 6 and 4 need a GPU (16)", default=16
+    )
     gpu_split: str | Sequence[float] = keyword(
         _SPLIT, "GiB to use on each GPU, cache included (auto)", default="auto", short="-gs"
     )
@@ -162,7 +164,7 @@ class Settings:
         values = {
             "gpu_split": self.gpu_budgets,
             "tensor_parallel": self.tensor_parallel,
-            "cache_bits": self.cache_bits != 16,
+            "cache_bits": self.cache_bits < 8,
         }
         return next((name for name, value in values.items() if value), None)
 

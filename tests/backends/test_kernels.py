@@ -7,8 +7,7 @@ import pytest
 from helpers import relative_error
 
 from exlkit.backends.cpu import _native
-from exlkit.backends.cpu.decoder import pack
-from exlkit.backends.cpu.machine import default_threads
+from exlkit.backends.cpu.matrices import pack
 from exlkit.checkpoint.formats.quantized import QuantizedWeight, pack_columns
 from exlkit.checkpoint.tensors import to_float32
 
@@ -77,6 +76,17 @@ def test_extreme_values_do_not_overflow(runtime, bits, fill):
 
 
 @pytest.mark.parametrize("bits", WIDTHS)
+def test_long_groups_in_tiles_of_every_height(runtime, bits):
+    rng = np.random.default_rng(bits)
+    weight, matrix = weight_of(rng, [(bits, 300), (bits, 160)], 40)
+    rows = rng.choice([-1, 1], (15, 460)) * rng.uniform(1, 2, (15, 1))  # these round exactly
+    found = multiply(runtime, weight, rows)
+    assert relative_error(found, rows @ matrix) < 1e-5
+    for index in range(len(rows)):
+        assert np.array_equal(found[index], multiply(runtime, weight, rows[[index]])[0])
+
+
+@pytest.mark.parametrize("bits", WIDTHS)
 def test_an_outlier_does_not_flatten_its_neighbours(runtime, bits):
     rng = np.random.default_rng(0)
     weight, matrix = weight_of(rng, [(bits, 64)] * 4, 16)
@@ -120,58 +130,183 @@ def test_every_half_float_is_read_exactly(runtime):
     assert np.array_equal(found, halves.astype(np.float32), equal_nan=True)
 
 
-def attend(runtime, rows, heads, kv_heads, dim, window=0, chunk=256):
-    """Runs attention alone, without RoPE. Rows are queries, keys and values side by side."""
-    program = _native.Program(runtime, 256, 4, 1, heads, kv_heads, dim, [], 1.0)
+def new_program(runtime, rows=8):
+    return _native.Program(runtime, rows, 2, 1, 1, 1, 2)
+
+
+def run(program, output, rows, adapters=None):
+    """Runs a program that has no attention, with each row a sequence of its own."""
+    program.set_output(output)
+    spans = [(1, 0, 1, [0], adapter) for adapter in adapters or [-1] * len(rows)]
+    return program.run(np.asarray(rows, np.float32), spans)
+
+
+def attend(runtime, rows, heads, kv_heads, dim, chunk=400, bits=16, **options):
+    """Runs attention alone. Rows are queries, keys and values side by side."""
+    program = _native.Program(runtime, 400, 8, 1, heads, kv_heads, dim, bits)
     widths = [heads * dim, kv_heads * dim, kv_heads * dim]
     source, *parts, target = map(program.add_buffer, [sum(widths), *widths, heads * dim])
     selectors = np.split(np.eye(sum(widths), dtype=np.float32), np.cumsum(widths)[:2])
     matrices = [pack(runtime, selector) for selector in selectors]
     program.add_linear(source, list(zip(matrices, parts, strict=True)))
-    program.add_attention(0, window, *parts, target)
-    program.add_keep_wanted([target])
-    pieces = [(start, rows[start : start + chunk]) for start in range(0, len(rows), chunk)]
-    return np.concatenate(
-        [program.run(part, [(len(part), at, len(part), [2, 0, 3])]) for at, part in pieces]
-    )
+    program.add_attention(0, *parts, target, dim**-0.5, **options)
+    program.set_output(target)
+    pages = [2, 0, 3, 6, 5]
+    results = []
+    for start in range(0, len(rows), chunk):
+        part = rows[start : start + chunk]
+        results.append(program.run(part, [(len(part), start, 0, pages, -1)]))
+        # The open page moves to a spare one, as it does when a sequence forks.
+        index, filled = divmod(start + len(part), _native.PAGE_SIZE)
+        spare = min(set(range(8)) - set(pages))
+        program.copy(pages[index], spare, filled)
+        pages[index] = spare
+    return np.concatenate(results)
 
 
+def as_cached(values, bits):
+    if bits == 16:
+        return values.astype(np.float16)
+    peaks = np.abs(values).max(axis=-1, keepdims=True)
+    return np.rint(values * (127 / peaks)) * (peaks / 127)
+
+
+@pytest.mark.parametrize("bits", [16, 8])
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim", "window", "size"),
-    [(4, 2, 32, 0, 1), (7, 1, 24, 70, 1), (2, 2, 6, 1, 1e-5), (50, 1, 4, 9, 1), (3, 1, 64, 0, 30)],
+    ("heads", "kv_heads", "dim", "window", "cap", "size"),
+    [
+        (4, 2, 32, 0, 0, 1),
+        (7, 1, 24, 70, 0, 1),
+        (2, 2, 6, 1, 0, 1e-5),
+        (50, 1, 4, 9, 0, 1),
+        (3, 1, 64, 0, 0, 30),
+        (2, 1, 80, 140, 2, 2),
+    ],
 )
-def test_attention(runtime, heads, kv_heads, dim, window, size):
-    rows = np.random.default_rng(0).normal(0, size, (150, (heads + 2 * kv_heads) * dim))
+def test_attention(runtime, heads, kv_heads, dim, window, cap, size, bits):
+    count = 300
+    rows = np.random.default_rng(0).normal(0, size, (count, (heads + 2 * kv_heads) * dim))
     rows = rows.astype(np.float32)
-    queries = rows[:, : heads * dim].reshape(150, heads, dim).astype(np.float64)
-    cached = rows[:, heads * dim :].astype(np.float16).reshape(150, 2, kv_heads, dim)
-    keys, values = np.repeat(cached, heads // kv_heads, axis=2).transpose(1, 0, 2, 3)
-    scores = np.einsum("qhd,khd->hqk", queries, keys) / np.sqrt(dim)
-    behind = np.subtract.outer(range(150), range(150))
-    scores[:, (behind < 0) | (behind >= (window or 150))] = -np.inf
+    queries = rows[:, : heads * dim].reshape(count, heads, dim).astype(np.float64)
+    cached = as_cached(rows[:, heads * dim :].reshape(count, 2, kv_heads, dim), bits)
+    keys, values = np.repeat(cached, heads // kv_heads, axis=2).transpose(1, 2, 0, 3)
+    scores = queries.transpose(1, 0, 2) @ keys.transpose(0, 2, 1) / np.sqrt(dim)
+    if cap:
+        scores = cap * np.tanh(scores / cap)
+    behind = np.subtract.outer(range(count), range(count))
+    scores[:, (behind < 0) | (behind >= (window or count))] = -np.inf
     weights = np.exp(scores - scores.max(axis=2, keepdims=True))
-    wanted = np.einsum("hqk,khd->qhd", weights / weights.sum(axis=2, keepdims=True), values)
+    wanted = (weights / weights.sum(axis=2, keepdims=True) @ values).transpose(1, 0, 2)
 
-    found = attend(runtime, rows, heads, kv_heads, dim, window)
-    assert relative_error(found, wanted.reshape(150, -1)) < 1e-4
-    assert relative_error(found, attend(PORTABLE, rows, heads, kv_heads, dim, window)) < 1e-4
+    shape = (rows, heads, kv_heads, dim)
+    options = {"bits": bits, "window": window, "soft_cap": cap}
+    found = attend(runtime, *shape, **options)
+    assert relative_error(found, wanted.reshape(count, -1)) < 1e-4
+    # Single tokens have their contexts split among the threads.
     for chunk in (1, 37):
-        assert np.array_equal(found, attend(runtime, rows, heads, kv_heads, dim, window, chunk))
+        assert np.array_equal(found, attend(runtime, *shape, chunk, **options))
 
 
-def test_norm_and_activation(runtime):
-    rows = np.random.default_rng(0).normal(size=(5, 26)).astype(np.float32)
-    gain = np.linspace(-150, 150, 13)
-    program = _native.Program(runtime, 8, 1, 1, 1, 1, 2, [], 1.0)
+@pytest.mark.parametrize("centered", [False, True])
+@pytest.mark.parametrize("gains", [45, 90])
+def test_norms(runtime, centered, gains):
+    rng = np.random.default_rng(0)
+    rows = rng.normal(1, 1, (5, 90))
+    gain, bias = rng.normal(size=(2, gains))
+    program = new_program(runtime)
+    buffer = program.add_buffer(90)
+    program.add_norm(buffer, buffer, gain, bias, 45, 0.1, centered, accumulate=True)
+    heads = rows.reshape(5, 2, 45)
+    if centered:
+        heads = heads - heads.mean(axis=2, keepdims=True)
+    heads = heads / np.sqrt((heads**2).mean(axis=2, keepdims=True) + 0.1)
+    wanted = rows + (heads * gain.reshape(-1, 45) + bias.reshape(-1, 45)).reshape(5, 90)
+    assert relative_error(run(program, buffer, rows), wanted) < 1e-6
+
+
+def silu(x):
+    return x / (1 + np.exp(-x))
+
+
+def gelu_tanh(x):
+    return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+
+
+@pytest.mark.parametrize("is_gated", [False, True])
+@pytest.mark.parametrize("activation", [silu, gelu_tanh])
+def test_activations(runtime, activation, is_gated):
+    rows = np.linspace(-5, 5, 130).reshape(5, 26) ** 3
+    identity = pack(runtime, np.eye(26, dtype=np.float32))
+    program = new_program(runtime)
     source, target = program.add_buffer(26), program.add_buffer(26)
-    program.add_rms_norm(source, target, gain.tolist(), 0.1)
-    program.add_gated_silu(target, source)
-    program.add_keep_wanted([target])
-    heads = rows.reshape(5, 2, 13).astype(np.float64)
-    gate = (heads / np.sqrt((heads**2).mean(axis=2, keepdims=True) + 0.1) * gain).reshape(5, 26)
-    wanted = gate / (1 + np.exp(-gate)) * rows
-    found = program.run(rows, [(2, 0, 1, [0]), (3, 2, 2, [0])])
-    np.testing.assert_allclose(found, wanted[[1, 3, 4]], rtol=1e-4, atol=1e-30)
+    kind = getattr(_native.Activation, activation.__name__.upper())
+    program.add_activated(source, target, identity if is_gated else None, identity, kind)
+    wanted = activation(rows) * (rows if is_gated else 1)
+    np.testing.assert_allclose(run(program, target, rows), wanted, rtol=1e-4, atol=1e-12)
+
+
+def test_soft_cap_on_the_wanted_rows(runtime):
+    rows = np.random.default_rng(0).normal(0, 40, (5, 5000)).astype(np.float32)
+    rows[1, :2] = 1e30, -1e30
+    program = new_program(runtime)
+    buffer = program.add_buffer(5000)
+    program.add_keep_wanted([buffer])
+    program.add_soft_cap(buffer, 30)
+    program.set_output(buffer)
+    found = program.run(rows, [(2, 0, 1, [0], -1), (3, 2, 2, [0], -1)])
+    np.testing.assert_allclose(found, 30 * np.tanh(rows[[1, 3, 4]] / 30), atol=2e-5)
+
+
+def test_adapters_are_mixed_in_one_batch(runtime):
+    rng = np.random.default_rng(0)
+    weight, dense = weight_of(rng, [(4, 64)], 40)
+    matrix = pack(runtime, weight)
+    updates = {-1: 0 * dense, 1: 0 * dense, 3: 0 * dense}  # none of these changes this matrix
+    for adapter, rank in ((0, 3), (2, 40)):
+        down = rng.normal(size=(rank, 64)).astype(np.float32)
+        up = rng.normal(size=(40, rank)).astype(np.float32)
+        matrix.set_update(adapter, pack(runtime, down), pack(runtime, up), 0.25)
+        updates[adapter] = 0.25 * (up @ down).T
+    program = new_program(runtime, 64)
+    source, target = program.add_buffer(64), program.add_buffer(40)
+    program.add_linear(source, [(matrix, target)])
+    adapters = [0, -1, 2, 1, 3, *[2] * 40, 0, 0]
+    rows = rng.normal(size=(len(adapters), 64))
+    found = run(program, target, rows, adapters)
+    base = multiply(runtime, weight, rows)
+    for index, adapter in enumerate(adapters):
+        assert relative_error(found[index], base[index] + rows[index] @ updates[adapter]) < 1e-5
+        assert np.array_equal(found[index], run(program, target, rows[[index]], [adapter])[0])
+
+
+@pytest.mark.parametrize(("renormalize", "has_shared"), [(True, False), (False, True)])
+def test_experts(runtime, renormalize, has_shared):
+    rng = np.random.default_rng(0)
+
+    def floats(*shape):
+        return rng.normal(0, 0.3, shape).astype(np.float32)
+
+    widths = [20] * 5 + ([50] if has_shared else [])
+    mlps = [(floats(width, 24), floats(width, 24), floats(24, width)) for width in widths]
+    router, shared_gate, rows = floats(5, 24), floats(1, 24), 3 * floats(100, 24)
+    odds = np.exp(rows @ router.T)
+    weights = np.where(odds >= np.sort(odds)[:, [-2]], odds, 0)
+    weights /= (weights if renormalize else odds).sum(axis=1, keepdims=True)
+    weights = np.hstack([weights, 1 / (1 + np.exp(-rows @ shared_gate.T))])
+    wanted = rows.copy()
+    for index, (gate, up, down) in enumerate(mlps):
+        wanted += 0.5 * weights[:, [index]] * ((silu(rows @ gate.T) * (rows @ up.T)) @ down.T)
+
+    program = new_program(runtime, 100)
+    buffer = program.add_buffer(24)
+    experts = [(*(pack(runtime, part) for part in mlp), _native.Activation.SILU) for mlp in mlps]
+    gate = pack(runtime, shared_gate) if has_shared else None
+    program.add_experts(buffer, buffer, pack(runtime, router), experts, 2, renormalize, gate, 0.5)
+    found = run(program, buffer, rows)
+    assert relative_error(found, wanted) < 1e-5
+    for part in (slice(0, 1), slice(7, 10), slice(99, 100)):
+        assert np.array_equal(found[part], run(program, buffer, rows[part]))
+    assert np.isnan(run(program, buffer, np.full((1, 24), np.nan))).all()
 
 
 @pytest.mark.parametrize(
@@ -190,19 +325,7 @@ def test_the_extension_checks_a_matrix(field, value):
     "span", [(1, 64, 0, [0]), (1, 0, 0, [1]), (1, -1, 0, [0]), (1, 0, 2, [0]), (2, 0, 0, [0])]
 )
 def test_the_extension_checks_a_span(span):
-    program = _native.Program(PORTABLE, 8, 1, 1, 1, 1, 2, [], 1.0)
-    program.add_keep_wanted([program.add_buffer(4)])
+    program = _native.Program(PORTABLE, 8, 1, 1, 1, 1, 2)
+    program.set_output(program.add_buffer(4))
     with pytest.raises(ValueError):
-        program.run(np.zeros((1, 4), np.float32), [span])
-
-
-def test_threads_follow_cores_and_quota(tmp_path, monkeypatch):
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
-    for cpu in range(8):
-        topology = tmp_path / f"devices/system/cpu/cpu{cpu}/topology"
-        topology.mkdir(parents=True)
-        (topology / "thread_siblings_list").write_text(f"{cpu % 4},{cpu % 4 + 4}\n")
-    assert default_threads(tmp_path) == 4
-    (tmp_path / "fs/cgroup").mkdir(parents=True)
-    (tmp_path / "fs/cgroup/cpu.max").write_text("200000 100000\n")
-    assert default_threads(tmp_path) == 2
+        program.run(np.zeros((1, 4), np.float32), [(*span, -1)])

@@ -39,15 +39,19 @@ Values normal(std::mt19937& random, size_t count, float spread = 1) {
 Values multiply(Runtime& runtime, const Matrix& matrix, Values input) {
     const size_t rows = input.size() / matrix.inputs, stride = matrix.strips() * kStrip;
     Values output(rows * stride);
-    runtime.multiply({input.data(), size_t(matrix.inputs)}, int(rows), {{&matrix, {output.data(), stride}}}, false);
+    runtime.multiply({input.data(), size_t(matrix.inputs)}, int(rows),
+                     {{&matrix, {output.data(), stride}}}, false);
     return output;
 }
 
-void compare(Runtime& best, Runtime& portable, const Matrix& matrix, const Values& input, int trial) {
+void compare(Runtime& best, Runtime& portable, const Matrix& matrix, const Values& input,
+             int trial) {
     const Values found = multiply(best, matrix, input);
     check(close(found, multiply(portable, matrix, input), 1e-5), "matmul against portable", trial);
-    const Values alone = multiply(best, matrix, Values(input.begin(), input.begin() + matrix.inputs));
-    check(std::equal(alone.begin(), alone.end(), found.begin()), "a row alone and in a batch", trial);
+    const Values alone =
+        multiply(best, matrix, Values(input.begin(), input.begin() + matrix.inputs));
+    check(std::equal(alone.begin(), alone.end(), found.begin()), "a row alone and in a batch",
+          trial);
 }
 
 // Trials take turns at random codes, all-zero codes and all-one codes, the last two with
@@ -76,8 +80,17 @@ void check_quantized(Runtime& best, Runtime& portable, int trial) {
     std::vector<int32_t> inputs(positions);
     std::iota(inputs.begin(), inputs.end(), 0);
     std::shuffle(inputs.begin(), inputs.end(), random);
-    const QuantizedSource source{word_rows, columns, groups, positions, words.data(), offsets.data(), inputs.data(),
-                                 bits.data(), sizes.data(), scales.data(), trial % 2 ? zeros.data() : nullptr};
+    const QuantizedSource source{word_rows,
+                                 columns,
+                                 groups,
+                                 positions,
+                                 words.data(),
+                                 offsets.data(),
+                                 inputs.data(),
+                                 bits.data(),
+                                 sizes.data(),
+                                 scales.data(),
+                                 trial % 2 ? zeros.data() : nullptr};
 
     Values input = normal(random, positions * (1 + random() % 40));
     if (extreme) std::fill(input.begin(), input.end(), trial % 4 < 2 ? 1.0f : -1.0f);
@@ -85,22 +98,25 @@ void check_quantized(Runtime& best, Runtime& portable, int trial) {
     const Matrix matrix = pack_quantized(best, source, columns);
     compare(best, portable, matrix, input, trial);
     input[0] = trial % 2 ? NAN : INFINITY;
-    check(std::isnan(multiply(best, matrix, input)[0]), "a value that is not finite reaches the output", trial);
+    check(std::isnan(multiply(best, matrix, input)[0]),
+          "a value that is not finite reaches the output", trial);
 }
 
 void check_floats(Runtime& best, Runtime& portable, int trial) {
     std::mt19937 random(trial);
     const int outputs = 8 + random() % 60, inputs = 8 + random() % 60;
-    const Values singles = normal(random, outputs * inputs), input = normal(random, inputs * (1 + trial));
+    const Values singles = normal(random, outputs * inputs),
+                 input = normal(random, inputs * (1 + trial));
     std::vector<Half> halves;
     std::vector<BFloat> truncated;
     for (const float value : singles) {
         halves.push_back(to_half(value));
         truncated.push_back({uint16_t(reinterpret<uint32_t>(value) >> 16)});
     }
-    for (const FloatSource& source : {FloatSource{Storage::kFloat, outputs, inputs, singles.data()},
-                                      FloatSource{Storage::kHalf, outputs, inputs, halves.data()},
-                                      FloatSource{Storage::kBFloat, outputs, inputs, truncated.data()}}) {
+    for (const FloatSource& source :
+         {FloatSource{Storage::kFloat, outputs, inputs, singles.data()},
+          FloatSource{Storage::kHalf, outputs, inputs, halves.data()},
+          FloatSource{Storage::kBFloat, outputs, inputs, truncated.data()}}) {
         compare(best, portable, pack_floats(best, source), input, trial);
         compare(best, portable, pack_floats_as_int8(best, source), input, trial);
     }
@@ -110,10 +126,12 @@ void check_floats(Runtime& best, Runtime& portable, int trial) {
 Values run_layer(const std::string& isa, int trial, int chunk) {
     std::mt19937 random(trial);
     const auto runtime = std::make_shared<Runtime>(2, isa);
-    const int dims[] = {6, 24, 64}, dim = dims[trial % 3], heads = 1 + trial, width = heads * dim, tokens = 150;
+    const int dims[] = {6, 24, 64}, dim = dims[trial % 3], heads = 1 + trial, width = heads * dim,
+              tokens = 150;
     Program program(runtime, Attention({3, 1, heads, 1, dim}, {1.0, 0.1}, 1.1), tokens);
     const int input = program.add_buffer(width), queries = program.add_buffer(width);
-    const int keys = program.add_buffer(dim), values = program.add_buffer(dim), output = program.add_buffer(width);
+    const int keys = program.add_buffer(dim), values = program.add_buffer(dim),
+              output = program.add_buffer(width);
     program.add_rms_norm(input, queries, normal(random, dim, 1 + 3 * trial), 1e-5f);
     for (const int target : {keys, values}) {
         Values weights(dim * width);  // one 1 a row, so that both sides cache exactly the same
@@ -127,7 +145,8 @@ Values run_layer(const std::string& isa, int trial, int chunk) {
     const Values rows = normal(random, tokens * width);
     Values result(rows.size());
     for (int start = 0; start < tokens; start += chunk) {
-        program.run(&rows[start * width], {{chunk, start, chunk, {2, 0, 1}}}, nullptr, &result[start * width]);
+        program.run(&rows[start * width], {{chunk, start, chunk, {2, 0, 1}}}, nullptr,
+                    &result[start * width]);
     }
     return result;
 }
@@ -142,7 +161,8 @@ int main(int count, char** arguments) {
     for (int trial = 0; trial < 14; ++trial) check_floats(best, portable, trial);
     for (int trial = 0; trial < 7; ++trial) {
         const Values whole = run_layer(isa, trial, 150);
-        check(close(whole, run_layer("portable", trial, 150), 1e-4), "a layer against portable", trial);
+        check(close(whole, run_layer("portable", trial, 150), 1e-4), "a layer against portable",
+              trial);
         check(whole == run_layer(isa, trial, 1), "a layer whole and token by token", trial);
     }
     std::printf("%s: %d passed, %d failed\n", isa.c_str(), checks - failures, failures);

@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ from numpy.typing import NDArray
 PAGE_SIZE: int
 
 def instruction_sets() -> list[str]:
-    """Those that this processor can run, best first."""
+    """Return the instruction sets that this processor can run, best first."""
 
 def sample_tokens(
     rows: Sequence[tuple[NDArray[np.float32], float, int, float, float, float]],
@@ -17,11 +18,22 @@ def sample_tokens(
     A row that holds NaN or +inf, or nothing but -inf, gives -1.
     """
 
+class Activation(Enum):
+    SILU = 1
+    GELU_TANH = 2
+
 class Matrix:
+    """A weight, laid out for the kernels of the runtime that made it."""
+
     @property
-    def nbytes(self) -> int: ...
+    def nbytes(self) -> int:
+        """The bytes that one product reads, without adapters."""
+    def set_update(self, adapter: int, down: Matrix, up: Matrix, scale: float) -> None:
+        """Add scale * up @ down @ x for the rows of this adapter. Both matrices are floats."""
 
 class Runtime:
+    """A thread pool and the kernels of one instruction set."""
+
     def __init__(self, threads: int, isa: str) -> None: ...
     def quantized_matrix(
         self,
@@ -35,14 +47,29 @@ class Runtime:
         outputs: int,
         bias: NDArray[np.float32] | None,
     ) -> Matrix:
-        """The fields of a `QuantizedWeight`, with the scales as float16 bits."""
+        """Pack the fields of a `QuantizedWeight`, with the scales as float16 bits."""
     def float_matrix(
         self, values: NDArray[Any], as_int8: bool, bias: NDArray[np.float32] | None
-    ) -> Matrix: ...
-    def multiply(self, matrix: Matrix, rows: NDArray[np.float32], /) -> NDArray[np.float32]: ...
-    def measure_bandwidth(self, size: int, passes: int, /) -> list[float]: ...
+    ) -> Matrix:
+        """Pack [outputs, inputs] of float32, float16, or bfloat16 held as uint16."""
+    def multiply(self, matrix: Matrix, rows: NDArray[np.float32], /) -> NDArray[np.float32]:
+        """Return rows @ matrix.T + bias."""
+    def measure_bandwidth(self, size: int, passes: int, /) -> list[float]:
+        """Return the bytes a second of each of several reads of a buffer by all threads."""
+    def start_trace(self) -> None:
+        """Start to record the stages of work that programs give the threads."""
+    def stop_trace(self) -> list[tuple[str, int, int]]:
+        """Return each stage's name, its tasks, and the bytes that its smallest task reads.
+
+        A stage of more than one task ends in a barrier.
+        """
 
 class Program:
+    """A forward pass as a list of operations on numbered buffers, and its paged cache.
+
+    Arguments that do not fit each other raise ValueError.
+    """
+
     def __init__(
         self,
         runtime: Runtime,
@@ -52,28 +79,83 @@ class Program:
         heads: int,
         kv_heads: int,
         head_dim: int,
-        inverse_frequencies: Sequence[float],
-        attention_factor: float,
+        cache_bits: int = 16,
     ) -> None: ...
     @property
     def cache_bytes(self) -> int: ...
-    def add_buffer(self, width: int, /) -> int: ...
-    def add_rms_norm(
-        self, source: int, target: int, weight: Sequence[float], epsilon: float, /
-    ) -> None: ...
+    def add_buffer(self, width: int, /) -> int:
+        """Return the number of a new buffer of float rows. The first one is the input."""
+    def add_rope(
+        self, inverse_frequencies: Sequence[float], factor: float, interleaved: bool
+    ) -> int:
+        """Return the number of a new RoPE table. The factor multiplies its cosines and sines."""
+    def add_norm(
+        self,
+        source: int,
+        target: int,
+        gain: Sequence[float],
+        bias: Sequence[float],
+        size: int,
+        epsilon: float,
+        centered: bool = False,
+        accumulate: bool = False,
+    ) -> None:
+        """Normalise each run of `size` columns: RMSNorm, or LayerNorm if it is centered.
+
+        The gain covers one run or the whole row. The bias is like it, or empty.
+        """
     def add_linear(
-        self, source: int, targets: Sequence[tuple[Matrix, int]], accumulate: bool = False
-    ) -> None: ...
+        self,
+        source: int,
+        targets: Sequence[tuple[Matrix, int]],
+        scale: float = 1.0,
+        accumulate: bool = False,
+    ) -> None:
+        """Multiply the source by each matrix and the scale, and write or add it to that buffer."""
+    def add_activated(
+        self, source: int, target: int, gate: Matrix | None, up: Matrix, activation: Activation
+    ) -> None:
+        """Write activation(gate(x)) * up(x), or activation(up(x)) if there is no gate."""
     def add_attention(
-        self, layer: int, window: int, queries: int, keys: int, values: int, target: int, /
-    ) -> None: ...
-    def add_gated_silu(self, gate: int, up: int, /) -> None: ...
-    def add_keep_wanted(self, buffers: Sequence[int], /) -> None: ...
+        self,
+        layer: int,
+        queries: int,
+        keys: int,
+        values: int,
+        target: int,
+        scale: float,
+        window: int = 0,
+        rope: int = -1,
+        soft_cap: float = 0.0,
+    ) -> None:
+        """Rotate, cache and attend. The defaults mean no window, no RoPE and no cap."""
+    def add_experts(
+        self,
+        source: int,
+        target: int,
+        router: Matrix,
+        experts: Sequence[tuple[Matrix | None, Matrix, Matrix, Activation]],
+        top_k: int,
+        renormalize: bool,
+        shared_gate: Matrix | None,
+        scale: float,
+    ) -> None:
+        """Add a mixture of experts, times the scale, to the target.
+
+        An expert is (gate, up, down, activation). With a shared gate, the last one is shared.
+        """
+    def add_soft_cap(self, buffer: int, cap: float, /) -> None:
+        """Replace each x with cap * tanh(x / cap)."""
+    def add_keep_wanted(self, buffers: Sequence[int], /) -> None:
+        """From here on keep only the rows whose logits are wanted, and only in these buffers."""
+    def set_output(self, buffer: int, /) -> None:
+        """Name the buffer that `run` returns."""
     def run(
         self,
         rows: NDArray[np.float32],
-        spans: Sequence[tuple[int, int, int, Sequence[int]]],
+        spans: Sequence[tuple[int, int, int, Sequence[int], int]],
         positions: NDArray[np.int32] | None = None,
     ) -> NDArray[np.float32]:
-        """A span is (tokens, start, logits, pages)."""
-    def copy(self, source: int, target: int, count: int, /) -> None: ...
+        """Run one pass without the GIL. A span is (tokens, start, logits, pages, adapter or -1)."""
+    def copy(self, source: int, target: int, count: int, /) -> None:
+        """Copy the first `count` positions of a page to another."""

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from exlkit.util.errors import ExlkitError, short_repr
+from exlkit.util.errors import BackendError, short_repr
 
 if TYPE_CHECKING:
     from exlkit.backends.cpu._native import Runtime
@@ -20,52 +20,75 @@ _COMPILERS = {
 
 
 def instruction_set() -> str:
-    """The best that runs here, unless EXLKIT_ISA names another."""
+    """Return the best instruction set that runs here, or the one that EXLKIT_ISA names.
+
+    Raises:
+        BackendError: The extension was not built, or this machine cannot run the named set.
+    """
     try:
         native = importlib.import_module("exlkit.backends.cpu._native")
     except ImportError as error:
-        raise ExlkitError(
+        raise BackendError(
             f"The CPU backend's extension was not built ({error}). Install a C++17 compiler "
             f"({_COMPILERS.get(sys.platform, 'g++ or clang')}), then run "
             "`pip install --force-reinstall --no-deps --no-cache-dir -v .` in exlkit's folder."
         ) from None
     available: list[str] = native.instruction_sets()
-    chosen = os.environ.get("EXLKIT_ISA") or available[0]
-    if chosen not in available:
-        raise ExlkitError(
-            f"EXLKIT_ISA is {short_repr(chosen)}, and this machine can run "
-            f"{' or '.join(available)}."
+    name = os.environ.get("EXLKIT_ISA") or available[0]
+    if name not in available:
+        raise BackendError(
+            f"EXLKIT_ISA is {short_repr(name)}, and this machine can run {' or '.join(available)}."
         )
-    return chosen
+    return name
 
 
 def start_runtime(threads: int | None) -> "Runtime":
+    """Start the extension's thread pool, with the default number of threads if none is given."""
     isa = instruction_set()
     from exlkit.backends.cpu._native import Runtime
 
     return Runtime(threads or default_threads(), isa)
 
 
-def default_threads(system: Path = Path("/sys")) -> int:
-    """One for each physical core that this process may use, within its cgroup's quota."""
-    if hasattr(os, "sched_getaffinity"):
-        topology = "devices/system/cpu/cpu{}/topology/thread_siblings_list"
-        cpus = os.sched_getaffinity(0)
-        cores = len({_read(system / topology.format(cpu)) or str(cpu) for cpu in cpus})
-    else:
-        cores = os.cpu_count() or 1
-    groups = system / "fs/cgroup"
-    own = _read(Path("/proc/self/cgroup")).rpartition("0::/")[2]
-    quotas = [_read(groups / folder / "cpu.max") for folder in (Path(own), *Path(own).parents)]
-    quotas.append(" ".join(_read(groups / f"cpu/cpu.cfs_{n}_us") for n in ("quota", "period")))
-    for quota in quotas:
-        allowed, _, period = quota.partition(" ")
-        if allowed.isdecimal() and period.isdecimal():
-            cores = min(cores, math.ceil(int(allowed) / int(period)))
-    return max(cores, 1)
+def default_threads(sysfs: Path = Path("/sys")) -> int:
+    """Return the number of physical cores that this process may use, within its cgroup's quota."""
+    if not hasattr(os, "sched_getaffinity"):
+        # Windows and macOS, which are the only systems where psutil is a dependency.
+        import psutil
+
+        return psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    return max(min([_allowed_cores(sysfs), *_cpu_quotas(sysfs)]), 1)
+
+
+def _allowed_cores(sysfs: Path) -> int:
+    """Count the cores in the affinity mask. Logical CPUs of one core list the same siblings."""
+    cores = set()
+    for cpu in os.sched_getaffinity(0):
+        siblings = _read(sysfs / f"devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        cores.add(siblings or str(cpu))
+    return len(cores)
+
+
+def _cpu_quotas(sysfs: Path) -> list[int]:
+    """Return the limit, in whole CPUs, of each cgroup that this process is in and that has one."""
+    root = sysfs / "fs/cgroup"
+    own_group = Path(_read(Path("/proc/self/cgroup")).rpartition("0::/")[2])
+    # cgroup v2 has "quota period" in one file for each level, and v1 has two files.
+    limits = [_read(root / group / "cpu.max") for group in (own_group, *own_group.parents)]
+    v1_quota = _read(root / "cpu/cpu.cfs_quota_us")
+    v1_period = _read(root / "cpu/cpu.cfs_period_us")
+    limits.append(f"{v1_quota} {v1_period}")
+
+    quotas = []
+    for limit in limits:
+        quota, _, period = limit.partition(" ")
+        if quota.isdecimal() and period.isdecimal():
+            quotas.append(math.ceil(int(quota) / int(period)))
+    return quotas
 
 
 def _read(path: Path) -> str:
+    """Return a small system file's text, or nothing if it cannot be read."""
     try:
         return path.read_text(encoding="ascii").strip()
     except (OSError, ValueError):

@@ -5,122 +5,221 @@
 namespace exlkit {
 namespace {
 
-constexpr int kMaxHeadDim = 1024;
 constexpr int kMaxPosition = 1 << 28;
+// A context is split until each thread has about this many tasks, so that stealing can even them
+// out.
+constexpr int kTasksPerThread = 8;
+// Past this many floats of chunk results, a pass has enough long tasks to leave the rest whole.
+constexpr size_t kMaxPartFloats = 16 << 20;
 
 }  // namespace
 
-Attention::Attention(Shape shape, std::vector<double> inverse_frequencies, double attention_factor)
-    : heads_(shape.heads),
-      cache_{shape.pages, shape.layers, shape.kv_heads, shape.head_dim, nullptr},
-      inverse_frequencies_(std::move(inverse_frequencies)),
-      attention_factor_(attention_factor) {
-    require(shape.pages > 0 && shape.pages <= kMaxPosition / kPageSize, "the page count is out of range");
+Attention::Attention(Runtime& runtime, Shape shape)
+    : runtime_(runtime), heads_(shape.heads), cache_{shape.pages,      shape.layers,
+                                                     shape.kv_heads,   shape.head_dim,
+                                                     shape.cache_bits, runtime.kernels.strip_width,
+                                                     nullptr} {
+    require(shape.pages > 0 && shape.pages <= kMaxPosition / kPageSize,
+            "the page count is out of range");
     require(shape.layers > 0 && shape.layers <= 1024, "there must be from 1 to 1024 layers");
-    require(shape.kv_heads > 0 && shape.heads > 0 && shape.heads <= 1024 && shape.heads % shape.kv_heads == 0,
+    require(shape.kv_heads > 0 && shape.heads > 0 && shape.heads <= 1024 &&
+                shape.heads % shape.kv_heads == 0,
             "there must be at most 1024 heads, and a whole number for each kv head");
     require(shape.head_dim > 0 && shape.head_dim <= kMaxHeadDim, "head_dim must be from 1 to 1024");
-    require(2 * inverse_frequencies_.size() <= size_t(shape.head_dim), "more dimensions rotate than a head has");
+    require(shape.cache_bits == 16 || shape.cache_bits == 8, "the cache must have 16 or 8 bits");
     cache_.data = allocate(cache_.bytes());
 }
 
-void Attention::begin(const std::vector<Span>& spans, const int32_t* positions, int threads) {
-    slots_.clear();
-    rotation_.clear();
-    for (const Span& span : spans) {
-        require(span.start >= 0 && span.start <= kMaxPosition, "a span's start is out of range");
-        require(size_t(span.start) + span.tokens <= span.pages.size() * kPageSize, "a span runs past its pages");
-        for (const int page : span.pages) require(page >= 0 && page < cache_.pages, "a page is out of range");
-        for (int position = span.start; position < span.start + span.tokens; ++position) {
-            slots_.push_back({span.pages[position / kPageSize], position % kPageSize});
-            const size_t first = rotation_.size();
-            rotation_.resize(first + 2 * pairs());
-            for (int pair = 0; pair < pairs(); ++pair) {
-                const double angle = (positions ? *positions++ : position) * inverse_frequencies_[pair];
-                rotation_[first + pair] = float(attention_factor_ * std::cos(angle));
-                rotation_[first + pairs() + pair] = float(attention_factor_ * std::sin(angle));
-            }
-        }
-    }
-    plan_tasks(spans, threads);
+int Attention::add_rope(std::vector<double> inverse_frequencies, double factor, bool interleaved) {
+    require(2 * inverse_frequencies.size() <= size_t(cache_.head_dim),
+            "more dimensions rotate than a head has");
+    ropes_.push_back({std::move(inverse_frequencies), factor, interleaved, {}});
+    return int(ropes_.size()) - 1;
 }
 
-void Attention::plan_tasks(const std::vector<Span>& spans, int threads) {
-    const int group = heads_ / cache_.kv_heads;
-    // A page is best read once for the whole group, but not at the price of idle threads.
-    const int parts = ceil_div(threads, cache_.kv_heads * int(slots_.size()));
-    const int heads_per_task = std::min(ceil_div(group, parts), kAttentionRows);
-    const int tokens_per_task = kAttentionRows / heads_per_task;
-    tasks_.clear();
+void Attention::check(const AttentionLayer& layer) const {
+    require(layer.index >= 0 && layer.index < cache_.layers, "the layer is out of range");
+    require(layer.window >= 0 && layer.soft_cap >= 0, "a window or a cap is negative");
+    require(layer.rope >= -1 && layer.rope < int(ropes_.size()), "there is no such RoPE table");
+}
+
+void Attention::begin(const std::vector<Span>& spans, Positions positions) {
+    slots_.clear();
+    for (const Span& span : spans) {
+        require(span.start >= 0 && span.start <= kMaxPosition, "a span's start is out of range");
+        require(size_t(span.start) + span.tokens <= span.pages.size() * kPageSize,
+                "a span runs past its pages");
+        for (const int page : span.pages)
+            require(page >= 0 && page < cache_.pages, "a page is out of range");
+        for (int position = span.start; position < span.start + span.tokens; ++position) {
+            slots_.push_back({position, span.pages[position / kPageSize]});
+        }
+    }
+    for (Rope& rope : ropes_) fill_turns(rope, positions);
+    plan_groups(spans);
+}
+
+void Attention::fill_turns(Rope& rope, Positions positions) {
+    const size_t pairs = rope.pairs();
+    require(!positions.values || positions.pairs == rope.pairs(),
+            "positions need one column for each pair");
+    rope.turns.resize(slots_.size() * 2 * pairs);
+    for (size_t row = 0; row < slots_.size(); ++row) {
+        float* turns = rope.turns.data() + row * 2 * pairs;
+        for (size_t pair = 0; pair < pairs; ++pair) {
+            const int position =
+                positions.values ? positions.values[row * pairs + pair] : slots_[row].position;
+            const double angle = position * rope.inverse_frequencies[pair];
+            turns[pair] = float(rope.factor * std::cos(angle));
+            turns[pairs + pair] = float(rope.factor * std::sin(angle));
+        }
+    }
+}
+
+void Attention::plan_groups(const std::vector<Span>& spans) {
+    const int sharing = heads_ / cache_.kv_heads;
+    const int heads_per_group = std::min(sharing, kAttentionRows);
+    const int tokens_per_group = kAttentionRows / heads_per_group;
+    groups_.clear();
     for (int kv_head = 0; kv_head < cache_.kv_heads; ++kv_head) {
         int row = 0;
         for (const Span& span : spans) {
-            for (int token = 0; token < span.tokens; token += tokens_per_task) {
-                for (int head = 0; head < group; head += heads_per_task) {
-                    tasks_.push_back({row + token, span.start + token, std::min(tokens_per_task, span.tokens - token),
-                                      kv_head, kv_head * group + head, std::min(heads_per_task, group - head),
-                                      span.pages.data()});
+            for (int token = 0; token < span.tokens; token += tokens_per_group) {
+                const int tokens = std::min(tokens_per_group, span.tokens - token);
+                for (int head = 0; head < sharing; head += heads_per_group) {
+                    const int heads = std::min(heads_per_group, sharing - head);
+                    groups_.emplace_back().queries = {
+                        row + token, span.start + token, tokens, kv_head, kv_head * sharing + head,
+                        heads,       span.pages.data()};
                 }
             }
             row += span.tokens;
         }
     }
+    if (tasks_done_.size() < groups_.size())
+        tasks_done_ = std::vector<std::atomic<int>>(groups_.size());
 }
 
-// Dimension i pairs with dimension i + pairs, as in transformers' Llama.
-void Attention::rotate(float* heads, int count, int row) const {
-    const size_t pairs = inverse_frequencies_.size();
-    const float* cos = rotation_.data() + row * 2 * pairs;
-    const float* sin = cos + pairs;
-    for (int head = 0; head < count; ++head, heads += cache_.head_dim) {
-        for (size_t i = 0; i < pairs; ++i) {
-            const float first = heads[i], second = heads[i + pairs];
-            heads[i] = first * cos[i] - second * sin[i];
-            heads[i + pairs] = second * cos[i] + first * sin[i];
+// Cuts the context of any group that would be too large a share of the work for one task.
+void Attention::plan_tasks(const AttentionLayer& layer) {
+    int64_t work = 0;  // in query rows x chunks
+    for (Group& group : groups_) {
+        const QueryGroup& queries = group.queries;
+        group.first_chunk = layer.first_visible(queries.position) / kChunkSize;
+        group.end_chunk = ceil_div(queries.position + queries.tokens, kChunkSize);
+        work += int64_t(queries.rows()) * group.chunks();
+    }
+    const int threads = runtime_.pool.size();
+    const int64_t work_per_task = threads == 1 ? work : work / (threads * kTasksPerThread);
+
+    tasks_.clear();
+    size_t part_floats = 0;
+    for (int index = 0; index < int(groups_.size()); ++index) {
+        Group& group = groups_[index];
+        const size_t floats = softmax_stride(cache_) * group.queries.rows() * group.chunks();
+        int step =
+            int(std::clamp<int64_t>(work_per_task / group.queries.rows(), 1, group.chunks()));
+        if (part_floats + floats > kMaxPartFloats) step = group.chunks();
+        group.tasks = ceil_div(group.chunks(), step);
+        group.parts_offset = part_floats;
+        if (group.tasks > 1) part_floats += floats;
+        for (int chunk = group.first_chunk; chunk < group.end_chunk; chunk += step) {
+            tasks_.push_back({index, chunk, std::min(chunk + step, group.end_chunk)});
         }
+        tasks_done_[index].store(0, std::memory_order_relaxed);
+    }
+    grow(parts_, part_floats);
+}
+
+// Rotates the queries and keys, and puts the keys and values into the cache.
+void Attention::store(const AttentionLayer& layer, Rows queries, Rows keys, Rows values) {
+    const KernelTable& kernels = runtime_.kernels;
+    const int dim = cache_.head_dim, sharing = heads_ / cache_.kv_heads, rows = int(slots_.size());
+    // A key is a column of its strip, so storing it touches as much memory as the whole strip.
+    const size_t item_bytes =
+        dim * (sizeof(float) * (sharing + 2) + cache_.strip_width * cache_.bits / 8);
+    // Items go by kv head first, because neighbouring rows write to the same cache lines.
+    runtime_.for_each("store", cache_.kv_heads * rows, item_bytes, [&](int item) {
+        const int kv_head = item / rows, row = item % rows;
+        float* key = keys[row] + kv_head * dim;
+        if (layer.rope >= 0) {
+            const Rope& rope = ropes_[layer.rope];
+            const float* turns = rope.turns.data() + size_t(row) * 2 * rope.pairs();
+            kernels.rotate(key, turns, rope.pairs(), rope.interleaved);
+            for (int head = kv_head * sharing; head < (kv_head + 1) * sharing; ++head) {
+                kernels.rotate(queries[row] + head * dim, turns, rope.pairs(), rope.interleaved);
+            }
+        }
+        const Slot slot = slots_[row];
+        kernels.store_position(cache_, slot.page, layer.index, kv_head, slot.position % kPageSize,
+                               key, values[row] + kv_head * dim);
+    });
+}
+
+void Attention::run(const AttentionLayer& layer, Rows queries, Rows keys, Rows values,
+                    Rows output) {
+    store(layer, queries, keys, values);
+    plan_tasks(layer);
+    int least_chunks = std::numeric_limits<int>::max();
+    for (const Group& group : groups_)
+        least_chunks = std::min(least_chunks, ceil_div(group.chunks(), group.tasks));
+    const size_t least_bytes = cache_.head_bytes() * (kChunkSize / kPageSize) * least_chunks;
+
+    const KernelTable& kernels = runtime_.kernels;
+    runtime_.reserve_scratch(attention_scratch(cache_));
+    runtime_.run({"attend", int(tasks_.size()), least_bytes}, [&](int index, int thread) {
+        const Task task = tasks_[index];
+        const Group& group = groups_[task.group];
+        float* scratch = runtime_.scratch(thread);
+        if (group.tasks == 1) {
+            kernels.attend(cache_, layer, group.queries, task.first_chunk, task.end_chunk, queries,
+                           nullptr, output, scratch);
+            return;
+        }
+        float* parts = parts_.data() + group.parts_offset;
+        const size_t skipped =
+            softmax_stride(cache_) * group.queries.rows() * (task.first_chunk - group.first_chunk);
+        kernels.attend(cache_, layer, group.queries, task.first_chunk, task.end_chunk, queries,
+                       parts + skipped, output, scratch);
+        // Whichever thread finishes a group's last task merges it, which saves a barrier.
+        if (++tasks_done_[task.group] == group.tasks) {
+            kernels.merge_parts(cache_, group.queries, parts, group.chunks(), output, scratch);
+        }
+    });
+}
+
+template <class T>
+void Attention::copy_head(HeadPage<T> source, HeadPage<T> target, int count) const {
+    const int width = cache_.strip_width;
+    for (int slot = 0; slot < count; slot += width) {
+        for (int dim = 0; dim < cache_.head_dim; ++dim) {
+            const int index = cache_.key_index(slot, dim);
+            std::copy_n(source.keys + index, std::min(width, count - slot), target.keys + index);
+        }
+    }
+    for (int dim = 0; dim < cache_.head_dim; dim += width) {
+        const int index = cache_.value_index(0, dim);
+        std::copy_n(source.values + index, count * width, target.values + index);
+    }
+    if (cache_.bits == 8) {
+        std::copy_n(source.key_scales, count, target.key_scales);
+        std::copy_n(source.value_scales, count, target.value_scales);
     }
 }
 
-void Attention::run(Runtime& runtime, int layer, int window, Rows queries, Rows keys, Rows values, Rows output) {
-    const int dim = cache_.head_dim;
-    runtime.for_rows(int(slots_.size()), [&](int row, int) {
-        rotate(queries[row], heads_, row);
-        rotate(keys[row], cache_.kv_heads, row);
-        const Slot slot = slots_[row];
-        Half halves[kMaxHeadDim];
-        for (int head = 0; head < cache_.kv_heads; ++head) {
-            Half* key = cache_.keys(slot.page, layer, head) + cache_.key_index(slot.index, 0);
-            runtime.kernels.to_halves(keys[row] + head * dim, halves, dim);
-            for (int i = 0; i < dim; ++i) key[i * kStrip] = halves[i];
-            for (int i = 0; i < dim; i += kStrip) {
-                Half* value = cache_.values(slot.page, layer, head) + Cache::value_index(slot.index, i);
-                runtime.kernels.to_halves(values[row] + head * dim + i, value, std::min(kStrip, dim - i));
-            }
-        }
-    });
-    runtime.reserve_scratch(attention_scratch(cache_));
-    runtime.pool.run(int(tasks_.size()), [&](int task, int thread) {
-        runtime.kernels.attend(cache_, layer, window, tasks_[task], queries, output, runtime.scratch(thread));
-    });
-}
-
 void Attention::copy(int source, int target, int count) {
-    require(source >= 0 && source < cache_.pages && target >= 0 && target < cache_.pages, "a page is out of range");
+    require(source >= 0 && source < cache_.pages && target >= 0 && target < cache_.pages,
+            "a page is out of range");
     require(count >= 0 && count <= kPageSize, "the count is more than a page");
     if (source == target) return;
     for (int layer = 0; layer < cache_.layers; ++layer) {
         for (int head = 0; head < cache_.kv_heads; ++head) {
-            for (int slot = 0; slot < count; slot += kStrip) {
-                for (int dim = 0; dim < cache_.head_dim; ++dim) {
-                    const int index = cache_.key_index(slot, dim);
-                    std::copy_n(cache_.keys(source, layer, head) + index, std::min(kStrip, count - slot),
-                                cache_.keys(target, layer, head) + index);
-                }
-            }
-            for (int dim = 0; dim < cache_.head_dim; dim += kStrip) {
-                const int index = Cache::value_index(0, dim);
-                std::copy_n(cache_.values(source, layer, head) + index, count * kStrip,
-                            cache_.values(target, layer, head) + index);
+            if (cache_.bits == 8) {
+                copy_head<int8_t>({cache_, source, layer, head}, {cache_, target, layer, head},
+                                  count);
+            } else {
+                copy_head<Half>({cache_, source, layer, head}, {cache_, target, layer, head},
+                                count);
             }
         }
     }

@@ -5,47 +5,89 @@
 
 namespace exlkit {
 
+// Consecutive tokens of one sequence; see backends/protocol.py.
 struct Span {
     int tokens, start, logits;
     std::vector<int> pages;
+    int adapter = -1;
+};
+
+// [row][pair], where rows do not rotate by their places in the cache.
+struct Positions {
+    const int32_t* values = nullptr;
+    int pairs = 0;
 };
 
 class Attention {
 public:
     struct Shape {
-        int pages, layers, heads, kv_heads, head_dim;
+        int pages, layers, heads, kv_heads, head_dim, cache_bits;
     };
 
-    Attention(Shape shape, std::vector<double> inverse_frequencies, double attention_factor);
+    Attention(Runtime& runtime, Shape shape);
 
     int query_width() const { return heads_ * cache_.head_dim; }
     int key_width() const { return cache_.kv_heads * cache_.head_dim; }
-    int pairs() const { return int(inverse_frequencies_.size()); }
     const Cache& cache() const { return cache_; }
 
+    // Returns the table's number. The factor multiplies the cosines and sines.
+    int add_rope(std::vector<double> inverse_frequencies, double factor, bool interleaved);
+    // Throws unless the layer has a place in the cache and its settings make sense.
+    void check(const AttentionLayer& layer) const;
+
     // Checks the spans and prepares what all layers share. They must outlive the pass.
-    // `positions` is [row][pair], or null where rows rotate by their places in the cache.
-    void begin(const std::vector<Span>& spans, const int32_t* positions, int threads);
+    void begin(const std::vector<Span>& spans, Positions positions);
     // Rotates queries and keys in place.
-    void run(Runtime&, int layer, int window, Rows queries, Rows keys, Rows values, Rows output);
+    void run(const AttentionLayer& layer, Rows queries, Rows keys, Rows values, Rows output);
     // Copies the first `count` positions of a page.
     void copy(int source, int target, int count);
 
 private:
-    struct Slot {
-        int page, index;
+    struct Rope {
+        std::vector<double> inverse_frequencies;
+        double factor;
+        bool interleaved;
+        std::vector<float> turns;  // of this pass: [row][cos, sin][pair]
+
+        int pairs() const { return int(inverse_frequencies.size()); }
     };
 
-    void plan_tasks(const std::vector<Span>& spans, int threads);
-    void rotate(float* heads, int count, int row) const;
+    // Where a row's key and value go.
+    struct Slot {
+        int position, page;
+    };
 
+    // A query group, and the chunks of the context that it sees.
+    struct Group {
+        QueryGroup queries;
+        int first_chunk, end_chunk;
+        int tasks;            // more than one if its context is split
+        size_t parts_offset;  // of the chunks' results, if it is split
+
+        int chunks() const { return end_chunk - first_chunk; }
+    };
+
+    struct Task {
+        int group, first_chunk, end_chunk;
+    };
+
+    void fill_turns(Rope& rope, Positions positions);
+    void plan_groups(const std::vector<Span>& spans);
+    void plan_tasks(const AttentionLayer& layer);
+    void store(const AttentionLayer& layer, Rows queries, Rows keys, Rows values);
+    template <class T>
+    void copy_head(HeadPage<T> source, HeadPage<T> target, int count) const;
+
+    Runtime& runtime_;
     int heads_;
     Cache cache_;
-    std::vector<double> inverse_frequencies_;
-    double attention_factor_;
-    std::vector<Slot> slots_;      // for each row
-    std::vector<float> rotation_;  // [row][cos, sin][pair]
-    std::vector<AttentionTask> tasks_;
+    std::vector<Rope> ropes_;
+
+    std::vector<Slot> slots_;
+    std::vector<Group> groups_;
+    std::vector<Task> tasks_;
+    std::vector<float> parts_;
+    std::vector<std::atomic<int>> tasks_done_;  // for each group
 };
 
 }  // namespace exlkit

@@ -1,8 +1,8 @@
 // The kernels of one instruction set.
 //
-// kernels/ holds them once, written against a few vector primitives. Each isa_*.cpp defines those
-// primitives and includes kernels/table.h. A row's arithmetic never depends on the rows beside it
-// or on the thread that runs it, so batched, chunked and single runs give identical bits.
+// kernels/ holds them once, written against a few vector primitives. Each file in isa/ defines
+// those primitives and includes kernels/table.h. A row's arithmetic never depends on the rows
+// beside it or on the thread that runs it, so batched, chunked and single runs give identical bits.
 #pragma once
 
 // Everything that kernels/ uses is included here, before any instruction set is switched on.
@@ -11,43 +11,75 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <type_traits>
 #include <utility>
 
 #include "cache.h"
 #include "matrix.h"
 
-#ifdef _MSC_VER
-#define EXLKIT_INLINE __forceinline
-#define EXLKIT_UNROLL
-#else
-#define EXLKIT_INLINE inline __attribute__((always_inline))
-#define EXLKIT_UNROLL _Pragma("GCC unroll 16")
-#endif
-
 namespace exlkit {
+
+enum class Activation { kNone, kSilu, kGeluTanh };
+
+// RMSNorm, or LayerNorm if it is centered.
+struct Norm {
+    int size;  // the columns that are normalised together
+    float epsilon;
+    bool centered;
+    bool accumulate;  // adds to the output instead of replacing it
+};
 
 struct KernelTable {
     const char* name;
-    // Fills one row of the tile. The scratch holds 34 floats a block.
-    void (*quantize_row)(const InputLayout&, const float* input, const ActivationTile&, int row,
+    int strip_width;
+
+    // Fills one row of the batch. The scratch holds quantize_scratch(layout) floats.
+    void (*quantize_row)(const InputLayout&, const float* input, const ActivationBatch&, int row,
                          float* scratch);
-    // Both write kStrip sums for each row to `sums`.
-    void (*quantized_strip)(const Matrix&, int strip, const ActivationTile&, float* sums);
-    void (*float_strip)(const Matrix&, int strip, Rows input, int rows, float* sums);
-    // The scratch holds attention_scratch(cache) floats. A window of 0 sees every earlier position.
-    void (*attend)(const Cache&, int layer, int window, const AttentionTask&, Rows queries,
-                   Rows output, float* scratch);
-    void (*to_halves)(const float* values, Half* halves, int count);
-    void (*rms_norm)(const float* input, const float* weight, float* output, int count, float epsilon);
-    void (*gated_silu)(float* gate, const float* up, int count);
+    // Both add a strip's products to `sums`, which is [row][strip_width].
+    void (*add_quantized_strip)(const Matrix&, int strip, const ActivationBatch&, float* sums);
+    void (*add_float_strip)(const Matrix&, int strip, InputRows input, int rows, float* sums);
+    // Writes or adds scale * sums to the output's rows.
+    void (*write_strip)(const float* sums, int rows, float scale, bool accumulate, Rows output);
+
+    // Puts one head's key and value into a slot of a page.
+    void (*store_position)(const Cache&, int page, int layer, int kv_head, int slot,
+                           const float* key, const float* value);
+    // Attention over the chunks [first_chunk, end_chunk). With `parts`, each chunk's softmax is
+    // left there for merge_parts. Without, they are merged and written to the output. The scratch
+    // holds attention_scratch(cache) floats.
+    void (*attend)(const Cache&, const AttentionLayer&, const QueryGroup&, int first_chunk,
+                   int end_chunk, Rows queries, float* parts, Rows output, float* scratch);
+    void (*merge_parts)(const Cache&, const QueryGroup&, float* parts, int chunks, Rows output,
+                        float* scratch);
+
+    // `turns` holds the cosines of the pairs, and then their sines.
+    void (*rotate)(float* head, const float* turns, int pairs, bool interleaved);
+    // The bias may be null.
+    void (*normalize)(const Norm&, const float* input, const float* gain, const float* bias,
+                      float* output);
+    // The next three round `count` up to whole vectors.
+    // values = activation(values) * factors, where the factors may be null.
+    void (*activate)(Activation, float* values, const float* factors, int count);
+    void (*soft_cap)(float* values, int count, float cap);
+    void (*add_scaled)(const float* values, float scale, float* sums, int count);
+
+    // The plainest read of memory, as the yardstick for decode speed.
     uint32_t (*read_through)(const uint8_t* data, size_t size);
 };
 
-inline size_t attention_scratch(const Cache& cache) {
-    return size_t(kAttentionRows) * (2 * cache.padded_dim() + kPageSize + kLanes);
+inline size_t quantize_scratch(const InputLayout& layout) {
+    return size_t(layout.blocks()) * (kBlock + 1);
 }
 
-// Null where this build or this processor cannot run them.
+inline size_t attention_scratch(const Cache& cache) {
+    return kAttentionRows * (3 * softmax_stride(cache) + padded_stride(kChunkSize));
+}
+
+// Each is null where this build or this processor cannot run it.
+const KernelTable* avx512_vnni_kernels();
+const KernelTable* avx512_kernels();
+const KernelTable* avx_vnni_kernels();
 const KernelTable* avx2_kernels();
 const KernelTable* neon_kernels();
 const KernelTable* portable_kernels();

@@ -1,19 +1,21 @@
 // How weights and activations lie in memory.
 //
-// A matrix is cut into strips of 16 outputs, and a strip is one sequential read.
+// A matrix is cut into strips of outputs, and a strip is one sequential read. A strip is two
+// vectors wide, so its width W is 16 or 32, depending on the instruction set.
 //
-//   float strip      [input][16 outputs], in the checkpoint's own type
-//   quantised strip  for each group: 16 half scales, 16 byte zero points (unless the matrix is
-//                    symmetric), then its blocks of 32 inputs
-//   block            [2 halves of 8 outputs][`bits` planes][8 outputs][4 bytes]
+//   float strip      [input][W outputs], in the checkpoint's own type
+//   quantised strip  for each group: a header, then its blocks of 32 inputs
+//   header           W half scales, then W byte zero points unless the matrix is symmetric
+//   block            [`bits` planes][W outputs][4 bytes]
 //
 // Byte j of an output, read down the planes, is a little-endian stream of 8 codes: those of the
-// block's inputs j, j + 4, ..., j + 28. So a shift and a mask of a plane give four neighbouring
-// inputs for each of 8 outputs, which is what a byte dot-product instruction takes, and every
-// width is stored at its own size. 8-bit codes are stored signed, less 128.
+// block's inputs j, j + 4, ..., j + 28. So a shift and a mask of a plane give a "quad", four
+// neighbouring inputs for each output, which is what a byte dot-product instruction takes. Every
+// width is stored at its own size.
 #pragma once
 
 #include <cstdint>
+#include <tuple>
 #include <vector>
 
 #include "memory.h"
@@ -21,73 +23,86 @@
 
 namespace exlkit {
 
-constexpr int kLanes = 8;
-constexpr int kStrip = 2 * kLanes;
+constexpr int kMaxStrip = 32;
 constexpr int kBlock = 32;
-constexpr int kPlaneBytes = 4 * kLanes;
+constexpr int kQuadsPerBlock = kBlock / 4;
+constexpr int kMaxSegmentBlocks = 4;
 // Rows multiplied for one unpacking of the weights. Their activations should stay in the L2 cache.
-constexpr int kTileRows = 32;
+constexpr int kBatchRows = 32;
 
 enum class Storage { kFloat, kHalf, kBFloat, kQuantized };
 
 // The order in which a quantised matrix wants its inputs. Matrices with equal layouts share one
 // quantisation of the activations.
 struct InputLayout {
-    std::vector<int32_t> sources;     // input at each position, -1 for padding; empty if in order
-    std::vector<int32_t> group_ends;  // in blocks
+    std::vector<int32_t> sources;       // the input at each position; empty if they are in order
+    std::vector<int32_t> padding;       // the positions that only fill up a block, and hold 0
+    std::vector<int32_t> segment_ends;  // in blocks
 
-    int blocks() const { return group_ends.back(); }
-    bool operator==(const InputLayout& other) const {
-        return group_ends == other.group_ends && sources == other.sources;
+    int blocks() const { return segment_ends.back(); }
+    bool operator<(const InputLayout& other) const {
+        return std::tie(segment_ends, padding, sources) <
+               std::tie(other.segment_ends, other.padding, other.sources);
     }
 };
 
-// Consecutive groups of one width and size.
-struct GroupRun {
-    int bits, groups, blocks_per_group;
+// A group, or a part of a long one: the blocks that are unpacked and scaled together.
+struct Segment {
+    int bits, blocks;
+    uint32_t header, codes;  // byte offsets within any strip
 };
 
-// Where a block is within any strip, for kernels that visit blocks out of order.
-struct BlockPlace {
-    int bits;
-    uint32_t header, codes;
+// Consecutive segments of one width.
+struct SegmentRun {
+    int bits, first_segment, end_segment, first_block;
+};
+
+struct Matrix;
+
+// A LoRA adapter's change to one matrix: scale * up * down * input. Both matrices are floats.
+struct LowRankUpdate {
+    std::shared_ptr<const Matrix> down, up;
+    float scale = 0;
 };
 
 struct Matrix {
     Storage storage = Storage::kQuantized;
     int inputs = 0, outputs = 0;
+    int strip_width = 0;
     size_t strip_bytes = 0;
     Memory data;
-    std::vector<float> bias;  // padded to whole strips, or empty
+    std::vector<float> bias;             // padded to whole strips, or empty
+    std::vector<LowRankUpdate> updates;  // by adapter; null matrices where it changes nothing
 
     bool symmetric = true;
-    InputLayout layout;
-    std::vector<GroupRun> runs;
-    std::vector<BlockPlace> places;
+    std::shared_ptr<const InputLayout> layout;
+    std::vector<Segment> segments;
+    std::vector<SegmentRun> runs;
 
-    int strips() const { return ceil_div(outputs, kStrip); }
+    int strips() const { return ceil_div(outputs, strip_width); }
     uint8_t* strip(int index) const { return data.get() + index * strip_bytes; }
-    int header_bytes() const { return kStrip * (symmetric ? 2 : 3); }
+    int header_bytes() const { return strip_width * (symmetric ? 2 : 3); }
+    int plane_bytes() const { return 4 * strip_width; }
 };
 
 // 32 activations as int8.
 struct ActivationBlock {
     int8_t codes[kBlock];
     float scale;
-    float sum;  // of the rounded values, from the start of the group to the end of this block
+    float sum;  // of the rounded values of the whole segment; only its first block holds this
 };
 
 // A second int8 pass over what rounding left of a block with an outlier in it.
 struct Residue {
     ActivationBlock values;
-    int block;
+    int segment, block;  // the block is counted within the segment
 };
 
-// At most this share of a row's blocks is given a residue.
+// At most this many of a row's blocks are given a residue.
 constexpr int max_residues(int blocks) { return blocks / 2 + 1; }
 
-// Up to kTileRows quantised rows.
-struct ActivationTile {
+// Up to kBatchRows quantised rows.
+struct ActivationBatch {
     int rows;
     ActivationBlock* blocks;  // [block][row]
     Residue* residues;        // [row][max_residues]
@@ -102,5 +117,20 @@ struct Rows {
     float* operator[](int row) const { return data + row * stride; }
     Rows from(int row, int column = 0) const { return {(*this)[row] + column, stride}; }
 };
+
+// Float rows to read, which may be picked from among others.
+struct InputRows {
+    Rows all;
+    const int* picked = nullptr;  // null to take them as they come
+
+    const float* operator[](int row) const { return all[picked ? picked[row] : row]; }
+    InputRows from(int row) const {
+        return picked ? InputRows{all, picked + row} : InputRows{all.from(row)};
+    }
+};
+
+// The stride for rows of this width. The extra cache line keeps rows whose width is a power of two
+// out of each other's cache sets.
+constexpr size_t padded_stride(int width) { return round_up(width, kMaxStrip) + kMaxStrip / 2; }
 
 }  // namespace exlkit

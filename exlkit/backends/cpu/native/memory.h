@@ -24,9 +24,11 @@ inline Memory allocate(size_t size) {
 #ifdef __linux__
     // Mapped directly: malloc would keep a closed model's memory for its own later use.
     if (alignment == kHugePage) {
-        void* start = mmap(nullptr, space, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        void* start =
+            mmap(nullptr, space, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
         if (start == MAP_FAILED) throw std::bad_alloc();
-        const std::shared_ptr<void> owner(start, [space](void* mapping) { munmap(mapping, space); });
+        const std::shared_ptr<void> owner(start,
+                                          [space](void* mapping) { munmap(mapping, space); });
         madvise(start, space, MADV_HUGEPAGE);
         return Memory(owner, static_cast<uint8_t*>(std::align(alignment, size, start, space)));
     }

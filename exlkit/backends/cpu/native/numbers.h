@@ -6,8 +6,12 @@
 
 namespace exlkit {
 
-struct Half { uint16_t bits; };
-struct BFloat { uint16_t bits; };
+struct Half {
+    uint16_t bits;
+};
+struct BFloat {
+    uint16_t bits;
+};
 
 template <class To, class From>
 inline To reinterpret(From from) {
@@ -22,6 +26,7 @@ constexpr int round_up(int value, int unit) { return ceil_div(value, unit) * uni
 
 inline float to_float(float value) { return value; }
 inline float to_float(uint8_t value) { return value; }
+inline float to_float(int8_t value) { return value; }
 inline float to_float(BFloat value) { return reinterpret<float>(uint32_t(value.bits) << 16); }
 
 // Written with masks, not branches, so that loops over it vectorise.

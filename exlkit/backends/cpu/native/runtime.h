@@ -1,10 +1,13 @@
+// The threads, kernels and working memory that a model's operations share.
 #pragma once
 
 #include <mutex>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "kernel_table.h"
+#include "matmul.h"
 #include "thread_pool.h"
 
 namespace exlkit {
@@ -12,36 +15,63 @@ namespace exlkit {
 // The instruction sets that can run here, best first.
 std::vector<const KernelTable*> available_kernels();
 
-// One matrix of a multiplication, and where its result goes.
-struct Product {
-    const Matrix* matrix;
-    Rows output;
+// Working memory only ever grows, so that a steady decode allocates nothing.
+template <class T>
+void grow(std::vector<T>& values, size_t size) {
+    if (values.size() < size) values.resize(size);
+}
+
+// Tasks that may run at once. A stage of several tasks ends in a barrier.
+struct Stage {
+    const char* name;
+    int tasks;
+    size_t
+        least_bytes;  // read by its smallest task, not counting the remainder of an even division
 };
 
-// The threads, kernels and working memory that a model's operations share. One call at a time.
+// It serves one call at a time.
 class Runtime {
 public:
     Runtime(int threads, const std::string& isa);
 
-    // Multiplies the same rows by several matrices in one parallel pass.
-    void multiply(Rows input, int rows, const std::vector<Product>& products, bool accumulate);
+    // Throws unless the matrix was packed for these kernels and takes this many inputs.
+    void check(const Matrix* matrix, int inputs) const;
+    // Equal layouts become one object, which products then recognise by its address.
+    std::shared_ptr<const InputLayout> share_layout(InputLayout layout);
+
+    void multiply(const std::vector<Product>& products) { matmul_.run(*this, products); }
+
+    // Calls body(task, thread) for each task of the stage.
+    template <class Body>
+    void run(Stage stage, const Body& body) {
+        if (is_tracing_ && stage.tasks > 0) trace_.push_back(stage);
+        pool.run(stage.tasks, body);
+    }
+
+    // Calls body(item) for items that each read about `item_bytes`. Small items share a task, and
+    // so a little work stays on this thread, which is cheaper than a barrier.
+    template <class Body>
+    void for_each(const char* name, int items, size_t item_bytes, const Body& body) {
+        constexpr size_t kTaskBytes = 16 << 10;
+        const int step = int(std::clamp<size_t>(kTaskBytes / item_bytes, 1, std::max(items, 1)));
+        run({name, ceil_div(items, step), step * item_bytes}, [&](int task, int) {
+            const int end = std::min(items, (task + 1) * step);
+            for (int item = task * step; item < end; ++item) body(item);
+        });
+    }
+
+    // Call before a stage; scratch(thread) then holds at least this many floats.
+    void reserve_scratch(size_t floats);
+    float* scratch(int thread) {
+        return reinterpret_cast<float*>(scratch_.get()) + thread * scratch_floats_;
+    }
+
+    // Records the stages that run between the two calls, to show how a pass would scale.
+    void start_trace() { is_tracing_ = true; }
+    std::vector<Stage> stop_trace();
 
     // Bytes a second, for each of `passes` reads of a buffer by all threads.
     std::vector<double> measure_bandwidth(size_t size, int passes);
-
-    // Call before a parallel pass; scratch(thread) then holds at least this many floats.
-    void reserve_scratch(size_t floats);
-    float* scratch(int thread) { return scratch_[thread].data(); }
-
-    // Calls body(row, thread). A few rows stay on this thread, which is cheaper than sharing them.
-    template <class Body>
-    void for_rows(int rows, const Body& body) {
-        constexpr int kRowsPerTask = 4;
-        pool.run(ceil_div(rows, kRowsPerTask), [&](int task, int thread) {
-            const int end = std::min(rows, (task + 1) * kRowsPerTask);
-            for (int row = task * kRowsPerTask; row < end; ++row) body(row, thread);
-        });
-    }
 
     const KernelTable& kernels;
     ThreadPool pool;
@@ -49,29 +79,17 @@ public:
     std::mutex busy;
 
 private:
-    // The input rows, quantised for one layout.
-    struct Activations {
-        const InputLayout* layout = nullptr;
-        int rows = 0;
-        std::vector<ActivationBlock> blocks;
-        std::vector<Residue> residues;
-        std::vector<int> residue_counts;
-
-        void resize(const InputLayout& wanted, int row_count);
-        ActivationTile tile(int first_row);
+    using SharedLayout = std::shared_ptr<const InputLayout>;
+    struct ByContent {
+        bool operator()(const SharedLayout& a, const SharedLayout& b) const { return *a < *b; }
     };
 
-    // Some strips of one product, for one tile of rows.
-    struct Task {
-        int product, first_row, first_strip, end_strip;
-    };
-
-    void quantize(Rows input, int rows, const std::vector<Product>& products);
-
-    std::vector<std::vector<float>> scratch_;
-    std::vector<Activations> activations_;
-    std::vector<int> activations_of_;  // for each product
-    std::vector<Task> tasks_;
+    Matmul matmul_;
+    std::set<SharedLayout, ByContent> layouts_;
+    Memory scratch_;
+    size_t scratch_floats_ = 0;  // for each thread
+    bool is_tracing_ = false;
+    std::vector<Stage> trace_;
 };
 
 }  // namespace exlkit

@@ -1,5 +1,6 @@
 #include "thread_pool.h"
 
+#include <algorithm>
 #include <chrono>
 #include <cstdint>
 
@@ -53,8 +54,9 @@ void ThreadPool::dispatch(int tasks, const void* body, Call call) {
     body_ = body;
     call_ = call;
     for (int thread = 0; thread < size(); ++thread) {
-        shares_[thread].next.store(int(int64_t(tasks) * thread / size()), std::memory_order_relaxed);
-        shares_[thread].end = int(int64_t(tasks) * (thread + 1) / size());
+        const int first = int((int64_t(tasks) * thread + size() - 1) / size());
+        const int end = int((int64_t(tasks) * (thread + 1) + size() - 1) / size());
+        shares_[thread].left.store({first, end}, std::memory_order_relaxed);
     }
     ++epoch_;
     if (sleepers_ > 0) {
@@ -63,15 +65,24 @@ void ThreadPool::dispatch(int tasks, const void* body, Call call) {
     }
     drain(0);
     ++epoch_;
-    for (int spins = 0; inside_ > 0; spins += spins < kSpinsBeforeYield) relax(spins);
+    for (const Share& share : shares_) {
+        for (int spins = 0; share.is_inside; spins = std::min(spins + 1, kSpinsBeforeYield))
+            relax(spins);
+    }
 }
 
 void ThreadPool::drain(int thread) {
     for (int offset = 0; offset < size(); ++offset) {
-        Share& share = shares_[(thread + offset) % size()];
-        while (share.next.load(std::memory_order_relaxed) < share.end) {
-            const int task = share.next.fetch_add(1, std::memory_order_relaxed);
-            if (task < share.end) call_(body_, task, thread);
+        std::atomic<TaskRange>& left = shares_[(thread + offset) % size()].left;
+        const bool is_own = offset == 0;
+        TaskRange range = left.load(std::memory_order_relaxed);
+        while (range.first < range.end) {
+            const TaskRange rest = is_own ? TaskRange{range.first + 1, range.end}
+                                          : TaskRange{range.first, range.end - 1};
+            if (left.compare_exchange_weak(range, rest, std::memory_order_relaxed)) {
+                call_(body_, is_own ? range.first : rest.end, thread);
+                range = left.load(std::memory_order_relaxed);
+            }
         }
     }
 }
@@ -81,9 +92,9 @@ void ThreadPool::work(int thread) {
         const unsigned seen = epoch_;
         if (stopping_) return;
         if (seen % 2 == 1) {
-            ++inside_;
+            shares_[thread].is_inside = true;
             if (epoch_ == seen) drain(thread);
-            --inside_;
+            shares_[thread].is_inside = false;
         }
         await_change(seen);
     }

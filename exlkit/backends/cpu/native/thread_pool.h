@@ -11,8 +11,9 @@ namespace exlkit {
 // Runs numbered tasks on persistent threads, the caller among them.
 //
 // Each thread starts on its own contiguous share, which keeps its reads sequential, and then
-// takes what is left of the others'. The caller waits for tasks, never for a thread to turn up,
-// so a worker that the system has descheduled costs only the task in its hands.
+// takes tasks from the far end of the others' shares. So fast cores do more of the work than slow
+// ones. The caller waits for tasks, never for a thread to turn up, so a worker that the system has
+// descheduled costs only the task in its hands.
 class ThreadPool {
 public:
     explicit ThreadPool(int threads);
@@ -35,9 +36,14 @@ public:
 private:
     using Call = void (*)(const void* body, int task, int thread);
 
+    struct alignas(8) TaskRange {
+        int first, end;
+    };
+
+    // A cache line for each thread, so that no counter is written by all of them.
     struct alignas(64) Share {
-        std::atomic<int> next{0};
-        int end = 0;
+        std::atomic<TaskRange> left{TaskRange{0, 0}};
+        std::atomic<bool> is_inside{false};
     };
 
     void dispatch(int tasks, const void* body, Call call);
@@ -51,7 +57,6 @@ private:
     Call call_ = nullptr;
     // Odd while a job is open. The fields above change only when it is even and nobody is inside.
     alignas(64) std::atomic<unsigned> epoch_{0};
-    alignas(64) std::atomic<int> inside_{0};
     alignas(64) std::atomic<int> sleepers_{0};
     std::atomic<bool> stopping_{false};
     std::mutex mutex_;

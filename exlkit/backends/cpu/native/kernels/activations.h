@@ -8,67 +8,91 @@ namespace {
 // huge values would otherwise flatten the 31 inputs beside them.
 constexpr float kOutlierRatio = 8;
 
-// The largest magnitude in a block, or NaN if any value is not finite, so that the fault reaches
-// the logits and is reported.
-EXLKIT_INLINE float block_peak(const float* values) {
-    Floats peak = splat(0), poison = splat(0);
-    for (int i = 0; i < kBlock; i += kLanes) {
-        peak = larger(peak, magnitude(load(values + i)));
-        poison = mul_add(load(values + i), splat(0), poison);
-    }
-    return max_lane(peak) + sum_lanes(poison);
+// The largest magnitude among `count` values, which are whole vectors.
+EXLKIT_INLINE float peak_of(const float* values, int count) {
+    Floats peak = magnitude(load(values));
+    for (int i = kLanes; i < count; i += kLanes) peak = larger(peak, magnitude(load(values + i)));
+    return max_lane(peak);
 }
 
-EXLKIT_INLINE void round_block(const float* values, float peak, ActivationBlock& block) {
+// Rounds the values to multiples of peak / 127, and returns lanes that add up to the codes' sum.
+// A value that is not finite makes that sum NaN, so the fault reaches the logits and is reported.
+EXLKIT_INLINE Floats round_to_int8(const float* values, int count, float peak, int8_t* codes) {
+    const Floats inverse = splat(127 / std::max(peak, 1e-30f));
+    Floats sum = splat(0);
+    for (int i = 0; i < count; i += kLanes) {
+        const Floats rounded = round_even(mul(load(values + i), inverse));
+        store(codes + i, rounded);
+        sum = add(sum, rounded);
+    }
+    return sum;
+}
+
+// Fills a block's codes and scale, and returns lanes that add up to the rounded values' sum.
+EXLKIT_INLINE Floats round_block(const float* values, float peak, ActivationBlock& block) {
     block.scale = peak * (1.0f / 127);
-    if (!(peak > 1e-30f)) {
-        std::memset(block.codes, 0, kBlock);
-        block.sum = 0;
-        return;
-    }
-    const Floats inverse = splat(127 / peak);
-    Floats codes[kBlock / kLanes];
-    for (int i = 0; i < kBlock / kLanes; ++i) codes[i] = round_even(mul(load(values + i * kLanes), inverse));
-    store_codes(block.codes, codes);
-    block.sum = block.scale * sum_lanes(add(add(codes[0], codes[1]), add(codes[2], codes[3])));
+    return mul(round_to_int8(values, kBlock, peak, block.codes), splat(block.scale));
 }
 
-void quantize_row(const InputLayout& layout, const float* input, const ActivationTile& tile, int row,
-                  float* scratch) {
+// The median of values that are not negative, rounded up by at most 3%. It is found bit by bit,
+// because counting has no branches to mispredict, unlike sorting.
+EXLKIT_INLINE float rough_median(const float* values, int count) {
+    constexpr int kIgnoredBits = 18;
+    int32_t median = 0;
+    for (int bit = 30; bit >= kIgnoredBits; --bit) {
+        const int32_t candidate = median | 1 << bit;
+        int below = 0;
+        for (int i = 0; i < count; ++i) below += reinterpret<int32_t>(values[i]) < candidate;
+        if (below <= count / 2) median = candidate;
+    }
+    return reinterpret<float>(median | ((1 << kIgnoredBits) - 1));
+}
+
+EXLKIT_INLINE void round_residue(const float* values, const ActivationBlock& rounded,
+                                 ActivationBlock& residue) {
+    float left[kBlock];
+    for (int i = 0; i < kBlock; i += kLanes) {
+        store(left + i, mul_add(load(rounded.codes + i), splat(-rounded.scale), load(values + i)));
+    }
+    residue.sum = sum_lanes(round_block(left, peak_of(left, kBlock), residue));
+}
+
+void quantize_row(const InputLayout& layout, const float* input, const ActivationBatch& batch,
+                  int row, float* scratch) {
     const int blocks = layout.blocks();
-    float* peaks = scratch;
-    float* ranked = peaks + blocks;
+    float* peaks = scratch + blocks * kBlock;
     if (!layout.sources.empty()) {
-        float* gathered = ranked + blocks;
         const int32_t* sources = layout.sources.data();
-        for (int i = 0; i < blocks * kBlock; ++i) gathered[i] = sources[i] < 0 ? 0 : input[sources[i]];
-        input = gathered;
+        EXLKIT_UNROLL
+        for (int i = 0; i < blocks * kBlock; ++i) scratch[i] = input[sources[i]];
+        for (const int position : layout.padding) scratch[position] = 0;
+        input = scratch;
     }
+    for (int block = 0; block < blocks; ++block)
+        peaks[block] = peak_of(input + block * kBlock, kBlock);
+    const float outlier = kOutlierRatio * rough_median(peaks, blocks);
 
-    int block = 0;
-    for (const int group_end : layout.group_ends) {
-        for (float group_sum = 0; block < group_end; ++block) {
-            const float peak = block_peak(input + block * kBlock);
-            ActivationBlock& rounded = tile.blocks[size_t(block) * tile.rows + row];
-            round_block(input + block * kBlock, peak, rounded);
-            rounded.sum = group_sum += rounded.sum;
-            ranked[block] = peaks[block] = peak > 0 ? peak : 0;  // NaN cannot be ranked
+    ActivationBlock* rounded = batch.blocks + row;
+    const size_t stride = batch.rows;
+    Residue* residues = batch.residues + size_t(row) * max_residues(blocks);
+    int residue_count = 0, first = 0;
+    for (int segment = 0; first < blocks; ++segment) {
+        const int end = layout.segment_ends[segment];
+        Floats sum = splat(0);
+        for (int block = first; block < end; ++block) {
+            const float* values = input + block * kBlock;
+            sum = add(sum, round_block(values, peaks[block], rounded[block * stride]));
+            if (peaks[block] > outlier) {
+                Residue& residue = residues[residue_count++];
+                round_residue(values, rounded[block * stride], residue.values);
+                residue.segment = segment;
+                residue.block = block - first;
+            }
         }
+        rounded[first * stride].sum = sum_lanes(sum);
+        first = end;
     }
-
-    std::nth_element(ranked, ranked + blocks / 2, ranked + blocks);
-    const float outlier = kOutlierRatio * ranked[blocks / 2];
-    Residue* residues = tile.residues + size_t(row) * max_residues(blocks);
-    int count = 0;
-    for (block = 0; block < blocks; ++block) {
-        if (peaks[block] <= outlier) continue;
-        const ActivationBlock& rounded = tile.blocks[size_t(block) * tile.rows + row];
-        float left[kBlock];
-        for (int i = 0; i < kBlock; ++i) left[i] = input[block * kBlock + i] - rounded.scale * rounded.codes[i];
-        round_block(left, block_peak(left), residues[count].values);
-        residues[count++].block = block;
-    }
-    tile.residue_counts[row] = count;
+    batch.residue_counts[row] = residue_count;
 }
 
 }  // namespace

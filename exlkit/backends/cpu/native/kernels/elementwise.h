@@ -1,5 +1,4 @@
-// Kernels that pass once over a row. Counts are rounded up to whole vectors where a row's stride
-// leaves room, and rms_norm, which also runs on single heads, keeps to its count.
+// Kernels that pass once over a row.
 #pragma once
 
 namespace exlkit {
@@ -18,36 +17,101 @@ EXLKIT_INLINE Floats exponential(Floats x) {
     return mul(series, power_of_two(n));
 }
 
-void gated_silu(float* gate, const float* up, int count) {
+// Both activations are x * sigmoid(f(x)), since (1 + tanh(y)) / 2 is sigmoid(2y).
+void activate(Activation activation, float* values, const float* factors, int count) {
+    constexpr float kGeluSlope = 1.5957691216f;  // 2 * sqrt(2 / pi)
     for (int i = 0; i < count; i += kLanes) {
-        const Floats x = load(gate + i);
-        const Floats denominator = add(splat(1), exponential(mul(x, splat(-1))));
-        store(gate + i, mul(divide(x, denominator), load(up + i)));
+        const Floats x = load(values + i);
+        Floats slope = splat(-1);
+        if (activation == Activation::kGeluTanh) {
+            slope = mul_add(mul(x, x), splat(-0.044715f * kGeluSlope), splat(-kGeluSlope));
+        }
+        const Floats result = divide(x, add(splat(1), exponential(mul(x, slope))));
+        store(values + i, factors ? mul(result, load(factors + i)) : result);
     }
 }
 
-void rms_norm(const float* input, const float* weight, float* output, int count, float epsilon) {
-    const int whole = count / kLanes * kLanes;
-    Floats squares = splat(0);
-    for (int i = 0; i < whole; i += kLanes) squares = mul_add(load(input + i), load(input + i), squares);
-    float total = sum_lanes(squares);
-    for (int i = whole; i < count; ++i) total += input[i] * input[i];
-    const float factor = 1 / std::sqrt(total / float(count) + epsilon);
-    for (int i = 0; i < count; ++i) output[i] = input[i] * factor * weight[i];
+// cap * tanh(x / cap)
+void soft_cap(float* values, int count, float cap) {
+    for (int i = 0; i < count; i += kLanes) {
+        const Floats grown = exponential(mul(load(values + i), splat(2 / cap)));
+        const Floats tanh = divide(subtract(grown, splat(1)), add(grown, splat(1)));
+        store(values + i, mul(tanh, splat(cap)));
+    }
 }
 
-void to_halves(const float* values, Half* halves, int count) {
+void add_scaled(const float* values, float scale, float* sums, int count) {
+    for (int i = 0; i < count; i += kLanes) {
+        store(sums + i, mul_add(load(values + i), splat(scale), load(sums + i)));
+    }
+}
+
+void write_strip(const float* sums, int rows, float scale, bool accumulate, Rows output) {
+    for (int row = 0; row < rows; ++row, sums += kStrip) {
+        for (int i = 0; i < kStrip; i += kLanes) {
+            const Floats before = accumulate ? load(output[row] + i) : splat(0);
+            store(output[row] + i, mul_add(load(sums + i), splat(scale), before));
+        }
+    }
+}
+
+// The mean of (x - center), or of its square.
+template <bool Squared>
+EXLKIT_INLINE float mean_deviation(const float* values, int count, float center) {
+    Floats sums[2] = {splat(0), splat(0)};
     int i = 0;
-    for (; i + kLanes <= count; i += kLanes) store(halves + i, load(values + i));
-    for (; i < count; ++i) halves[i] = to_half(values[i]);
+    for (; i + kStrip <= count; i += kStrip) {
+        for (int half = 0; half < 2; ++half) {
+            const Floats x = subtract(load(values + i + half * kLanes), splat(center));
+            sums[half] = Squared ? mul_add(x, x, sums[half]) : add(x, sums[half]);
+        }
+    }
+    float total = sum_lanes(add(sums[0], sums[1]));
+    for (; i < count; ++i) {
+        const float x = values[i] - center;
+        total += Squared ? x * x : x;
+    }
+    return total / float(count);
 }
 
-// The plainest read of memory that this instruction set allows, as the yardstick for decode speed.
+// This and `rotate` also run on single heads, so they keep to their count. The compiler vectorises
+// their plain loops.
+void normalize(const Norm& norm, const float* input, const float* gain, const float* bias,
+               float* output) {
+    const int count = norm.size;
+    const bool accumulate = norm.accumulate;
+    const float mean = norm.centered ? mean_deviation<false>(input, count, 0) : 0;
+    const float factor = 1 / std::sqrt(mean_deviation<true>(input, count, mean) + norm.epsilon);
+    for (int i = 0; i < count; ++i) {
+        float result = (input[i] - mean) * factor * gain[i];
+        if (bias) result += bias[i];
+        if (accumulate) result += output[i];
+        output[i] = result;
+    }
+}
+
+EXLKIT_INLINE void rotate_pair(float& first, float& second, float cos, float sin) {
+    const float x = first, y = second;
+    first = x * cos - y * sin;
+    second = y * cos + x * sin;
+}
+
+void rotate(float* head, const float* turns, int pairs, bool interleaved) {
+    const float *cos = turns, *sin = turns + pairs;
+    if (interleaved) {
+        for (int i = 0; i < pairs; ++i) rotate_pair(head[2 * i], head[2 * i + 1], cos[i], sin[i]);
+    } else {
+        for (int i = 0; i < pairs; ++i) rotate_pair(head[i], head[i + pairs], cos[i], sin[i]);
+    }
+}
+
 uint32_t read_through(const uint8_t* data, size_t size) {
-    Bytes seen = load_bytes(data);
-    for (size_t i = 0; i + kCacheLine <= size; i += kCacheLine) {
-        prefetch(data + i, kPrefetchDistance);
-        seen = either(seen, either(load_bytes(data + i), load_bytes(data + i + kPlaneBytes)));
+    Bytes seen = splat_bytes(0);
+    for (size_t line = 0; line + kCacheLine <= size; line += kCacheLine) {
+        prefetch(data + line, kPrefetchDistance);
+        for (size_t i = 0; i < kCacheLine; i += sizeof(Bytes)) {
+            seen = bit_xor(seen, load_bytes(data + line + i));
+        }
     }
     uint32_t words[kLanes], result = 0;
     std::memcpy(words, &seen, sizeof words);

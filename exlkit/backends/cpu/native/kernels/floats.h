@@ -4,56 +4,81 @@
 namespace exlkit {
 namespace {
 
-// `ahead` is how far past each read to prefetch, in bytes.
-template <int Count, class T>
-void add_rows(const T* strip, int depth, Rows input, Rows output, ptrdiff_t ahead) {
-    Floats low[Count], high[Count];
+// A strip of [depth][kStrip] values, which are converted to float as they are read.
+template <class T>
+struct FloatStrip {
+    const T* values;
+    int depth;
+    ptrdiff_t ahead;  // how far past each read to prefetch, in bytes
+};
+
+template <int TileRows, class T>
+EXLKIT_INLINE void multiply_tile(FloatStrip<T> strip, InputRows input, Rows output,
+                                 bool accumulate) {
+    const float* rows[TileRows];
+    Floats low[TileRows], high[TileRows];
     EXLKIT_UNROLL
-    for (int row = 0; row < Count; ++row) {
-        low[row] = load(output[row]);
-        high[row] = load(output[row] + kLanes);
+    for (int row = 0; row < TileRows; ++row) {
+        rows[row] = input[row];
+        low[row] = accumulate ? load(output[row]) : splat(0);
+        high[row] = accumulate ? load(output[row] + kLanes) : splat(0);
     }
-    for (int k = 0; k < depth; ++k, strip += kStrip) {
-        prefetch(strip, ahead);
-        const Floats low_weights = load(strip), high_weights = load(strip + kLanes);
+    const T* weights = strip.values;
+    for (int k = 0; k < strip.depth; ++k, weights += kStrip) {
+        prefetch(weights, strip.ahead);
+        const Floats low_weights = load(weights), high_weights = load(weights + kLanes);
         EXLKIT_UNROLL
-        for (int row = 0; row < Count; ++row) {
-            const Floats x = splat(input[row][k]);
+        for (int row = 0; row < TileRows; ++row) {
+            const Floats x = splat(rows[row][k]);
             low[row] = mul_add(low_weights, x, low[row]);
             high[row] = mul_add(high_weights, x, high[row]);
         }
     }
     EXLKIT_UNROLL
-    for (int row = 0; row < Count; ++row) {
+    for (int row = 0; row < TileRows; ++row) {
         store(output[row], low[row]);
         store(output[row] + kLanes, high[row]);
     }
 }
 
-// output[row][0..16) += input[row][0..depth) x strip
+// Runs the tile that has exactly `rows` rows.
+template <int TileRows, class T>
+EXLKIT_INLINE void multiply_tile_of(int rows, FloatStrip<T> strip, InputRows input, Rows output,
+                                    bool accumulate) {
+    if (rows == TileRows) return multiply_tile<TileRows>(strip, input, output, accumulate);
+    if constexpr (TileRows > 1)
+        multiply_tile_of<TileRows - 1>(rows, strip, input, output, accumulate);
+}
+
+// Writes or adds input[row][0..depth) x strip to output[row][0..kStrip).
 template <class T>
-void add_product(const T* strip, int depth, Rows input, int rows, Rows output, ptrdiff_t ahead) {
-    static constexpr decltype(&add_rows<1, T>) by_count[] = {
-        add_rows<1, T>, add_rows<2, T>, add_rows<3, T>, add_rows<4, T>, add_rows<5, T>, add_rows<6, T>};
+EXLKIT_NOINLINE void multiply_strip(const FloatStrip<T>& strip, const InputRows& input, int rows,
+                                    Rows output, bool accumulate) {
     for (int row = 0; row < rows;) {
-        // Six rows fill 16 registers. Fewer than four leave the multipliers waiting on each other.
-        const int left = rows - row, count = left <= 6 ? left : left <= 9 ? 4 : 6;
-        by_count[count - 1](strip, depth, input.from(row), output.from(row), ahead);
+        // The last two tiles are made even, since a few rows leave the multipliers waiting.
+        const int left = rows - row;
+        int count = std::min(left, kFloatTileRows);
+        if (left > kFloatTileRows && left < 2 * kFloatTileRows) count = left / 2;
+        multiply_tile_of<kFloatTileRows>(count, strip, input.from(row), output.from(row),
+                                         accumulate);
         row += count;
     }
 }
 
-void float_strip(const Matrix& matrix, int index, Rows input, int rows, float* sums) {
-    std::memset(sums, 0, sizeof(float) * rows * kStrip);
-    const void* strip = matrix.strip(index);
-    const Rows output{sums, kStrip};
-    if (matrix.storage == Storage::kHalf) {
-        add_product(static_cast<const Half*>(strip), matrix.inputs, input, rows, output, kPrefetchDistance);
-    } else if (matrix.storage == Storage::kBFloat) {
-        add_product(static_cast<const BFloat*>(strip), matrix.inputs, input, rows, output, kPrefetchDistance);
-    } else {
-        add_product(static_cast<const float*>(strip), matrix.inputs, input, rows, output, kPrefetchDistance);
-    }
+template <class T>
+EXLKIT_INLINE void add_strip_of(const Matrix& matrix, int index, InputRows input, int rows,
+                                float* sums) {
+    const T* values = reinterpret_cast<const T*>(matrix.strip(index));
+    multiply_strip<T>({values, matrix.inputs, kPrefetchDistance}, input, rows, {sums, kStrip},
+                      true);
+}
+
+void add_float_strip(const Matrix& matrix, int index, InputRows input, int rows, float* sums) {
+    if (matrix.storage == Storage::kHalf)
+        return add_strip_of<Half>(matrix, index, input, rows, sums);
+    if (matrix.storage == Storage::kBFloat)
+        return add_strip_of<BFloat>(matrix, index, input, rows, sums);
+    add_strip_of<float>(matrix, index, input, rows, sums);
 }
 
 }  // namespace

@@ -1,129 +1,294 @@
-// A strip of quantised weights times a tile of int8 activations.
+// A strip of quantised weights times a batch of int8 activations.
 //
-// Half a block is unpacked into 8 registers and used for every row. Codes stay unsigned, and a
-// group's zero point becomes one correction from the sum of its activations.
+// For each segment, output and row, every instruction set computes
+//
+//   sum += scale * (-zero * (sum of the activations) + sum over blocks of x.scale * dot(codes, x))
+//
+// where the dot product is an exact integer. One row unpacks the codes as it uses them. Several
+// rows unpack a segment once, into the L1 cache, and then take it in register tiles.
 #pragma once
 
 namespace exlkit {
 namespace {
 
-// Code `Index` of each byte's stream; see matrix.h.
-template <int Bits, int Index>
-EXLKIT_INLINE Bytes unpack_one(const uint8_t* planes) {
-    constexpr int plane = Index * Bits / 8, shift = Index * Bits % 8;
-    constexpr int mask = (1 << Bits) - 1, low_mask = mask & (0xff >> shift);
-    const Bytes bytes = load_bytes(planes + plane * kPlaneBytes);
-    if constexpr (Bits == 8) {
-        return bytes;
-    } else if constexpr (shift + Bits <= 8) {
-        return field<shift, mask>(bytes);
-    } else {
-        const Bytes next = load_bytes(planes + (plane + 1) * kPlaneBytes);
-        return either(field<shift, low_mask>(bytes), field<shift - 8, mask & ~low_mask>(next));
+constexpr int kPlaneBytes = 4 * kStrip;
+
+// How the products of a block are summed without overflow. A code is multiplied as `Digits`
+// separate parts, and a Partial is widened to int32 after every `Quads` quads.
+template <int Digits, int Quads>
+struct Summing {
+    static constexpr int kDigits = Digits, kQuads = Quads;
+    // Whatever needs a second register for each sum halves the tile.
+    static constexpr bool kIsPlain = Digits == 1 && Quads == kQuadsPerBlock;
+    static constexpr int kTileRows = kIsPlain ? kIntegerTileRows : kIntegerTileRows / 2;
+};
+
+// An int16 holds 8 quads of 4-bit codes, as 8 x 2 x 15 x 127 just fits, and half as many for each
+// further bit. It cannot hold even one quad of 8-bit codes, which are therefore two 4-bit digits.
+template <int Bits>
+using SummingFor =
+    Summing<kNarrowPartials && Bits == 8 ? 2 : 1,
+            kNarrowPartials && (Bits == 5 || Bits == 6) ? (128 >> Bits) : kQuadsPerBlock>;
+
+// What must be added to an unpacked code to give the stored one.
+template <int Bits>
+constexpr int kCodeBias = kSignedCodes && Bits == 8 ? 128 : 0;
+
+// A block of codes as matrix.h stores it.
+template <int Bits>
+struct PackedCodes {
+    const uint8_t* planes;
+
+    template <int Quad>
+    EXLKIT_INLINE Bytes get(int half, int digit) const {
+        constexpr int plane = Quad * Bits / 8, shift = Quad * Bits % 8;
+        constexpr int mask = (1 << Bits) - 1, low_mask = mask & (0xff >> shift);
+        const uint8_t* first = planes + plane * kPlaneBytes + half * sizeof(Bytes);
+        const Bytes bytes = load_bytes(first);
+        if constexpr (SummingFor<Bits>::kDigits == 2) {
+            return digit == 0 ? field<0, 15>(bytes) : field<4, 15>(bytes);
+        } else if constexpr (Bits == 8) {
+            return bit_xor(bytes, splat_bytes(kCodeBias<Bits>));
+        } else if constexpr (shift + Bits <= 8) {
+            return field<shift, mask>(bytes);
+        } else {
+            const Bytes next = load_bytes(first + kPlaneBytes);
+            return bit_xor(field<shift, low_mask>(bytes), field<shift - 8, mask & ~low_mask>(next));
+        }
+    }
+
+    // Moves to the next block, and asks for the memory that will be read some blocks later.
+    EXLKIT_INLINE void advance() {
+        EXLKIT_UNROLL
+        for (int line = 0; line < Bits * kPlaneBytes; line += kCacheLine) {
+            prefetch(planes, kPrefetchDistance + line);
+        }
+        planes += Bits * kPlaneBytes;
+    }
+};
+
+// A block of codes at one byte each: [quad][digit][half].
+template <int Digits>
+struct UnpackedCodes {
+    static constexpr int kVectors = kQuadsPerBlock * Digits * 2;
+    Bytes* vectors;
+
+    template <int Quad>
+    EXLKIT_INLINE Bytes& get(int half, int digit) const {
+        return vectors[(Quad * Digits + digit) * 2 + half];
+    }
+    EXLKIT_INLINE void advance() { vectors += kVectors; }
+};
+
+using AllQuads = std::make_integer_sequence<int, kQuadsPerBlock>;
+
+template <int Bits, int Digits, int... Quad>
+EXLKIT_INLINE void unpack_block(PackedCodes<Bits> from, UnpackedCodes<Digits> to,
+                                std::integer_sequence<int, Quad...>) {
+    EXLKIT_UNROLL
+    for (int i = 0; i < 2 * Digits; ++i) {
+        const int half = i / Digits, digit = i % Digits;
+        const Bytes quads[] = {from.template get<Quad>(half, digit)...};
+        ((to.template get<Quad>(half, digit) = quads[Quad]), ...);
     }
 }
 
-template <int Bits, int... Index>
-EXLKIT_INLINE Codes unpack(const uint8_t* planes, std::integer_sequence<int, Index...>) {
-    return Codes{{unpack_one<Bits, Index>(planes)...}};
-}
-
-template <int Bits>
-EXLKIT_INLINE Codes unpack(const uint8_t* planes) {
-    return unpack<Bits>(planes, std::make_integer_sequence<int, 8>());
-}
-
-// For 8 outputs of a group, weight = scale * stored code + offset.
-struct Affine {
-    Floats scale, offset;
+// For both halves of a strip, weight = scale * (unpacked code + offset).
+struct Header {
+    Floats scale[2], offset[2];
 };
 
 template <int Bits>
-EXLKIT_INLINE Affine read_header(const uint8_t* header, bool symmetric, int half) {
-    constexpr float stored_less = Bits == 8 ? 128 : 0;
-    const Floats scale = load(reinterpret_cast<const Half*>(header) + half * kLanes);
-    const Floats zero = symmetric ? splat(1 << (Bits - 1)) : load(header + 2 * kStrip + half * kLanes);
-    return {scale, mul(scale, subtract(splat(stored_less), zero))};
-}
-
-template <int Bits, bool EndsGroup>
-EXLKIT_INLINE void add_block(const uint8_t* planes, const Affine& affine, const ActivationBlock* x,
-                             int rows, float* sums) {
-    const Codes codes = unpack<Bits>(planes);
-    for (int row = 0; row < rows; ++row, sums += kStrip) {
-        const Floats scale = mul(affine.scale, splat(x[row].scale));
-        Floats sum = mul_add(dot<Bits>(codes, x[row].codes), scale, load(sums));
-        if constexpr (EndsGroup) sum = mul_add(affine.offset, splat(x[row].sum), sum);
-        store(sums, sum);
-    }
-}
-
-template <int Bits, bool EndsGroup>
-EXLKIT_INLINE void add_both_halves(const uint8_t*& weights, const Affine (&affine)[2],
-                                   const ActivationBlock*& x, int rows, float* sums) {
+EXLKIT_INLINE Header read_header(const uint8_t* stored, bool symmetric) {
+    Header header;
     EXLKIT_UNROLL
-    for (int line = 0; line < Bits; ++line) prefetch(weights, kPrefetchDistance + line * kCacheLine);
-    add_block<Bits, EndsGroup>(weights, affine[0], x, rows, sums);
-    add_block<Bits, EndsGroup>(weights + Bits * kPlaneBytes, affine[1], x, rows, sums + kLanes);
-    weights += 2 * Bits * kPlaneBytes;
-    x += rows;
+    for (int half = 0; half < 2; ++half) {
+        const uint8_t* zeros = stored + kStrip * sizeof(Half) + half * kLanes;
+        const Floats zero = symmetric ? splat(1 << (Bits - 1)) : load(zeros);
+        header.scale[half] = load(reinterpret_cast<const Half*>(stored) + half * kLanes);
+        header.offset[half] = subtract(splat(kCodeBias<Bits>), zero);
+    }
+    return header;
 }
 
-// OneRow changes no arithmetic. It lets the compiler drop the row loop and keep sums in registers.
-template <int Bits, bool OneRow>
-void add_run(const Matrix& matrix, GroupRun run, const uint8_t* weights, const ActivationBlock* x,
-             int tile_rows, float* tile_sums) {
-    const int rows = OneRow ? 1 : tile_rows, header_bytes = matrix.header_bytes();
-    const bool symmetric = matrix.symmetric;
-    float own_sums[kStrip];
-    float* sums = OneRow ? own_sums : tile_sums;
-    if (OneRow) for (int i = 0; i < kStrip; i += kLanes) store(sums + i, load(tile_sums + i));
-    for (int group = 0; group < run.groups; ++group) {
-        prefetch(weights, kPrefetchDistance);
-        const Affine affine[2] = {read_header<Bits>(weights, symmetric, 0),
-                                  read_header<Bits>(weights, symmetric, 1)};
-        weights += header_bytes;
-        for (int block = 1; block < run.blocks_per_group; ++block) {
-            add_both_halves<Bits, false>(weights, affine, x, rows, sums);
+// The dot products of one block of a strip with some rows, held in registers.
+template <class Sum, int TileRows>
+struct BlockDots {
+    Partial partials[TileRows][2][Sum::kDigits];
+    Ints totals[TileRows][2];
+
+    template <int Quad, class Codes>
+    EXLKIT_INLINE void add_quad(Codes codes, const ActivationBlock* x) {
+        Bytes weights[2][Sum::kDigits];
+        EXLKIT_UNROLL
+        for (int i = 0; i < 2 * Sum::kDigits; ++i) {
+            weights[i % 2][i / 2] = codes.template get<Quad>(i % 2, i / 2);
         }
-        add_both_halves<Bits, true>(weights, affine, x, rows, sums);
+        EXLKIT_UNROLL
+        for (int row = 0; row < TileRows; ++row) {
+            EXLKIT_UNROLL
+            for (int i = 0; i < 2 * Sum::kDigits; ++i) {
+                Partial& partial = partials[row][i % 2][i / 2];
+                if constexpr (Quad % Sum::kQuads == 0) {
+                    partial = products<Quad>(weights[i % 2][i / 2], x[row].codes);
+                } else {
+                    partial = add_products<Quad>(partial, weights[i % 2][i / 2], x[row].codes);
+                }
+            }
+        }
+        if constexpr ((Quad + 1) % Sum::kQuads == 0) widen_partials<(Quad < Sum::kQuads)>();
     }
-    if (OneRow) for (int i = 0; i < kStrip; i += kLanes) store(tile_sums + i, load(sums + i));
+
+    template <bool IsFirst>
+    EXLKIT_INLINE void widen_partials() {
+        EXLKIT_UNROLL
+        for (int i = 0; i < 2 * TileRows; ++i) {
+            const auto& digits = partials[i / 2][i % 2];
+            Ints wide = widen<1>(digits[0]);
+            if constexpr (Sum::kDigits == 2)
+                wide = add_ints(wide, widen<8 * Sum::kDigits>(digits[1]));
+            Ints& total = totals[i / 2][i % 2];
+            if constexpr (IsFirst) {
+                total = wide;
+            } else {
+                total = add_ints(total, wide);
+            }
+        }
+    }
+
+    template <class Codes, int... Quad>
+    EXLKIT_INLINE void compute(Codes codes, const ActivationBlock* x,
+                               std::integer_sequence<int, Quad...>) {
+        (add_quad<Quad>(codes, x), ...);
+    }
+};
+
+// Adds a segment's products to the sums of a tile. `x` is [block][stride rows].
+template <class Sum, int TileRows, class Codes>
+EXLKIT_INLINE void add_tile(Codes codes, int blocks, const Header& header, const ActivationBlock* x,
+                            size_t stride, float* sums) {
+    Floats unscaled[TileRows][2];
+    EXLKIT_UNROLL
+    for (int i = 0; i < 2 * TileRows; ++i) {
+        unscaled[i / 2][i % 2] = mul(header.offset[i % 2], splat(x[i / 2].sum));
+    }
+    do {
+        BlockDots<Sum, TileRows> dots;
+        dots.compute(codes, x, AllQuads());
+        EXLKIT_UNROLL
+        for (int i = 0; i < 2 * TileRows; ++i) {
+            Floats& sum = unscaled[i / 2][i % 2];
+            sum = mul_add(to_floats(dots.totals[i / 2][i % 2]), splat(x[i / 2].scale), sum);
+        }
+        codes.advance();
+        x += stride;
+    } while (--blocks > 0);
+    EXLKIT_UNROLL
+    for (int i = 0; i < 2 * TileRows; ++i) {
+        float* sum = sums + i * kLanes;
+        store(sum, mul_add(unscaled[i / 2][i % 2], header.scale[i % 2], load(sum)));
+    }
+}
+
+// Takes as many tiles of this height as fit in `rows`, and leaves the rest to lower tiles.
+template <class Sum, int TileRows>
+EXLKIT_INLINE void add_tiles(Bytes* unpacked, int blocks, const Header& header,
+                             const ActivationBlock* x, size_t stride, int rows, float* sums) {
+    for (; rows >= TileRows; rows -= TileRows, x += TileRows, sums += TileRows * kStrip) {
+        add_tile<Sum, TileRows>(UnpackedCodes<Sum::kDigits>{unpacked}, blocks, header, x, stride,
+                                sums);
+    }
+    if constexpr (TileRows > 1)
+        add_tiles<Sum, TileRows / 2>(unpacked, blocks, header, x, stride, rows, sums);
+}
+
+// Widths that are summed alike share this function.
+template <class Sum>
+EXLKIT_NOINLINE void add_unpacked(Bytes* unpacked, int blocks, const Header& header,
+                                  const ActivationBlock* x, int rows, float* sums) {
+    add_tiles<Sum, Sum::kTileRows>(unpacked, blocks, header, x, rows, rows, sums);
+}
+
+// A run of segments within one strip.
+struct StripRun {
+    const uint8_t* strip;
+    const Segment *first, *end;
+    bool symmetric;
+};
+
+EXLKIT_INLINE void prefetch_header(const uint8_t* header) {
+    for (int line = 0; line < 3 * kStrip; line += kCacheLine)
+        prefetch(header, kPrefetchDistance + line);
 }
 
 template <int Bits>
-void add_residue(const Matrix& matrix, const uint8_t* strip, const Residue& residue, float* sums) {
-    const BlockPlace& place = matrix.places[residue.block];
-    for (int half = 0; half < 2; ++half) {
-        add_block<Bits, true>(strip + place.codes + half * Bits * kPlaneBytes,
-                              read_header<Bits>(strip + place.header, matrix.symmetric, half),
-                              &residue.values, 1, sums + half * kLanes);
+void add_one_row(StripRun run, const ActivationBlock* x, float* sums) {
+    for (const Segment* segment = run.first; segment != run.end; ++segment) {
+        prefetch_header(run.strip + segment->header);
+        const Header header = read_header<Bits>(run.strip + segment->header, run.symmetric);
+        const PackedCodes<Bits> codes{run.strip + segment->codes};
+        add_tile<SummingFor<Bits>, 1>(codes, segment->blocks, header, x, 1, sums);
+        x += segment->blocks;
+    }
+}
+
+template <int Bits>
+void add_many_rows(StripRun run, const ActivationBlock* x, int rows, float* sums) {
+    using Unpacked = UnpackedCodes<SummingFor<Bits>::kDigits>;
+    alignas(kCacheLine) Bytes unpacked[kMaxSegmentBlocks * Unpacked::kVectors];
+    for (const Segment* segment = run.first; segment != run.end; ++segment) {
+        prefetch_header(run.strip + segment->header);
+        const Header header = read_header<Bits>(run.strip + segment->header, run.symmetric);
+        const int blocks = segment->blocks;
+        PackedCodes<Bits> from{run.strip + segment->codes};
+        Unpacked to{unpacked};
+        for (int block = 0; block < blocks; ++block, from.advance(), to.advance()) {
+            unpack_block(from, to, AllQuads());
+        }
+        add_unpacked<SummingFor<Bits>>(unpacked, blocks, header, x, rows, sums);
+        x += blocks * rows;
     }
 }
 
 struct WidthKernels {
-    decltype(&add_run<4, true>) one_row, many_rows;
-    decltype(&add_residue<4>) residue;
+    decltype(&add_one_row<4>) one_row;
+    decltype(&add_many_rows<4>) many_rows;
 };
 
 template <int Bits>
-constexpr WidthKernels kWidth = {add_run<Bits, true>, add_run<Bits, false>, add_residue<Bits>};
-constexpr WidthKernels kByWidth[] = {{}, {}, kWidth<2>, kWidth<3>, kWidth<4>, kWidth<5>, kWidth<6>, {}, kWidth<8>};
+constexpr WidthKernels kWidth = {add_one_row<Bits>, add_many_rows<Bits>};
+constexpr WidthKernels kByWidth[] = {{},        {},        kWidth<2>, kWidth<3>, kWidth<4>,
+                                     kWidth<5>, kWidth<6>, {},        kWidth<8>};
 
-void quantized_strip(const Matrix& matrix, int index, const ActivationTile& tile, float* sums) {
+// A residue is a segment of one block, for one row.
+EXLKIT_INLINE void add_residue(const Matrix& matrix, const uint8_t* strip, const Residue& residue,
+                               float* sums) {
+    Segment segment = matrix.segments[residue.segment];
+    segment.codes += residue.block * segment.bits * kPlaneBytes;
+    segment.blocks = 1;
+    kByWidth[segment.bits].one_row({strip, &segment, &segment + 1, matrix.symmetric},
+                                   &residue.values, sums);
+}
+
+void add_quantized_strip(const Matrix& matrix, int index, const ActivationBatch& batch,
+                         float* sums) {
     const uint8_t* strip = matrix.strip(index);
-    for (int i = 0; i < tile.rows * kStrip; i += kLanes) store(sums + i, splat(0));
-    size_t block = 0;
-    for (const GroupRun& run : matrix.runs) {
-        const WidthKernels& kernels = kByWidth[run.bits];
-        (tile.rows == 1 ? kernels.one_row : kernels.many_rows)(
-            matrix, run, strip + matrix.places[block].header, tile.blocks + block * tile.rows, tile.rows, sums);
-        block += run.groups * run.blocks_per_group;
+    const Segment* segments = matrix.segments.data();
+    for (const SegmentRun& run : matrix.runs) {
+        const StripRun part{strip, segments + run.first_segment, segments + run.end_segment,
+                            matrix.symmetric};
+        const ActivationBlock* x = batch.blocks + size_t(run.first_block) * batch.rows;
+        if (batch.rows == 1) {
+            kByWidth[run.bits].one_row(part, x, sums);
+        } else {
+            kByWidth[run.bits].many_rows(part, x, batch.rows, sums);
+        }
     }
-    for (int row = 0; row < tile.rows; ++row) {
-        const Residue* residues = tile.residues + size_t(row) * max_residues(int(block));
-        for (int i = 0; i < tile.residue_counts[row]; ++i) {
-            kByWidth[matrix.places[residues[i].block].bits].residue(matrix, strip, residues[i], sums + row * kStrip);
+    const size_t residues_per_row = max_residues(matrix.layout->blocks());
+    for (int row = 0; row < batch.rows; ++row) {
+        const Residue* residues = batch.residues + row * residues_per_row;
+        for (int i = 0; i < batch.residue_counts[row]; ++i) {
+            add_residue(matrix, strip, residues[i], sums + row * kStrip);
         }
     }
 }

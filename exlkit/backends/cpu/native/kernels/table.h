@@ -1,13 +1,16 @@
 // Compiles every kernel against the primitives that the including file has defined.
-// isa_portable.cpp says what each primitive means.
+// isa/portable.cpp says what each primitive means.
 #pragma once
 
 namespace exlkit {
 namespace {
+constexpr int kStrip = 2 * kLanes;
 constexpr ptrdiff_t kPrefetchDistance = 1536;
-}
+static_assert(kStrip <= kMaxStrip);
+}  // namespace
 }  // namespace exlkit
 
+// Each group uses the groups above it.
 #include "elementwise.h"
 
 #include "activations.h"
@@ -18,7 +21,9 @@ constexpr ptrdiff_t kPrefetchDistance = 1536;
 
 namespace exlkit {
 namespace {
-constexpr KernelTable kTable = {kName,     quantize_row, quantized_strip, float_strip, attend,
-                                to_halves, rms_norm,     gated_silu,      read_through};
+constexpr KernelTable kTable = {kName,           kStrip,      quantize_row,   add_quantized_strip,
+                                add_float_strip, write_strip, store_position, attend,
+                                merge_parts,     rotate,      normalize,      activate,
+                                soft_cap,        add_scaled,  read_through};
 }
 }  // namespace exlkit

@@ -1,0 +1,52 @@
+// AVX2, whose byte products are summed in pairs as int16.
+#include "x86.h"
+
+#ifdef EXLKIT_X86
+
+EXLKIT_BEGIN_TARGET("avx2,fma,f16c")
+
+#include "x86_256.h"
+
+namespace exlkit {
+namespace {
+
+constexpr const char* kName = "avx2";
+constexpr int kIntegerTileRows = 4;
+constexpr bool kNarrowPartials = true;
+using Partial = __m256i;
+
+template <int Quad>
+EXLKIT_INLINE Partial products(Bytes codes, const int8_t* activations) {
+    Partial sums = _mm256_maddubs_epi16(codes, repeat_quad<Quad>(activations));
+    EXLKIT_PIN(sums);
+    return sums;
+}
+
+template <int Quad>
+EXLKIT_INLINE Partial add_products(Partial sums, Bytes codes, const int8_t* activations) {
+    sums = _mm256_add_epi16(sums, products<Quad>(codes, activations));
+    EXLKIT_PIN(sums);
+    return sums;
+}
+
+template <int Factor>
+EXLKIT_INLINE Ints widen(Partial sums) {
+    return _mm256_madd_epi16(sums, _mm256_set1_epi16(Factor));
+}
+
+}  // namespace
+}  // namespace exlkit
+
+#include "../kernels/table.h"
+
+EXLKIT_END_TARGET
+
+const exlkit::KernelTable* exlkit::avx2_kernels() {
+    return x86_features().avx2 ? &kTable : nullptr;
+}
+
+#else
+
+const exlkit::KernelTable* exlkit::avx2_kernels() { return nullptr; }
+
+#endif

@@ -1,0 +1,50 @@
+// AVX-512 VNNI, whose byte products are summed as int32 in one instruction.
+#include "x86.h"
+
+#ifdef EXLKIT_X86
+
+EXLKIT_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512vnni")
+
+#include "x86_512.h"
+
+namespace exlkit {
+namespace {
+
+constexpr const char* kName = "avx512-vnni";
+constexpr bool kNarrowPartials = false;
+using Partial = Ints;
+
+template <int Quad>
+EXLKIT_INLINE Partial add_products(Partial sums, Bytes codes, const int8_t* activations) {
+    sums = _mm512_dpbusd_epi32(sums, codes, repeat_quad<Quad>(activations));
+    EXLKIT_PIN(sums);
+    return sums;
+}
+
+template <int Quad>
+EXLKIT_INLINE Partial products(Bytes codes, const int8_t* activations) {
+    return add_products<Quad>(_mm512_setzero_si512(), codes, activations);
+}
+
+template <int Factor>
+EXLKIT_INLINE Ints widen(Partial sums) {
+    static_assert(Factor == 1);
+    return sums;
+}
+
+}  // namespace
+}  // namespace exlkit
+
+#include "../kernels/table.h"
+
+EXLKIT_END_TARGET
+
+const exlkit::KernelTable* exlkit::avx512_vnni_kernels() {
+    return x86_features().avx512_vnni ? &kTable : nullptr;
+}
+
+#else
+
+const exlkit::KernelTable* exlkit::avx512_vnni_kernels() { return nullptr; }
+
+#endif

@@ -1,0 +1,52 @@
+// AVX-VNNI: 256-bit vectors, whose byte products are summed as int32 in one instruction.
+#include "x86.h"
+
+// Compilers know these instructions since GCC 11, clang 12 and Visual Studio 2022.
+#if defined(EXLKIT_X86) && (__has_include(<avxvnniintrin.h>) || _MSC_VER >= 1930)
+
+EXLKIT_BEGIN_TARGET("avx2,fma,f16c,avxvnni")
+
+#include "x86_256.h"
+
+namespace exlkit {
+namespace {
+
+constexpr const char* kName = "avx-vnni";
+constexpr int kIntegerTileRows = 4;
+constexpr bool kNarrowPartials = false;
+using Partial = Ints;
+
+template <int Quad>
+EXLKIT_INLINE Partial add_products(Partial sums, Bytes codes, const int8_t* activations) {
+    sums = _mm256_dpbusd_avx_epi32(sums, codes, repeat_quad<Quad>(activations));
+    EXLKIT_PIN(sums);
+    return sums;
+}
+
+template <int Quad>
+EXLKIT_INLINE Partial products(Bytes codes, const int8_t* activations) {
+    return add_products<Quad>(_mm256_setzero_si256(), codes, activations);
+}
+
+template <int Factor>
+EXLKIT_INLINE Ints widen(Partial sums) {
+    static_assert(Factor == 1);
+    return sums;
+}
+
+}  // namespace
+}  // namespace exlkit
+
+#include "../kernels/table.h"
+
+EXLKIT_END_TARGET
+
+const exlkit::KernelTable* exlkit::avx_vnni_kernels() {
+    return x86_features().avx_vnni ? &kTable : nullptr;
+}
+
+#else
+
+const exlkit::KernelTable* exlkit::avx_vnni_kernels() { return nullptr; }
+
+#endif

@@ -1,0 +1,28 @@
+// What compilers spell differently.
+#pragma once
+
+#ifdef _MSC_VER
+#define EXLKIT_INLINE __forceinline
+#define EXLKIT_NOINLINE __declspec(noinline)
+#define EXLKIT_UNROLL
+#else
+#define EXLKIT_INLINE inline __attribute__((always_inline))
+#define EXLKIT_NOINLINE __attribute__((noinline))
+#define EXLKIT_UNROLL _Pragma("GCC unroll 16")
+#endif
+
+// The functions between these two may use instructions that the rest of the build may not.
+// EXLKIT_EMULATED is for tests, which supply the intrinsics as plain C++.
+#define EXLKIT_PRAGMA(text) _Pragma(#text)
+#if defined(EXLKIT_EMULATED) || !(defined(__GNUC__) || defined(__clang__))
+#define EXLKIT_BEGIN_TARGET(features)
+#define EXLKIT_END_TARGET
+#elif defined(__clang__)
+#define EXLKIT_BEGIN_TARGET(features) \
+    EXLKIT_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define EXLKIT_END_TARGET EXLKIT_PRAGMA(clang attribute pop)
+#else
+#define EXLKIT_BEGIN_TARGET(features) \
+    EXLKIT_PRAGMA(GCC push_options) EXLKIT_PRAGMA(GCC target(features))
+#define EXLKIT_END_TARGET EXLKIT_PRAGMA(GCC pop_options)
+#endif

@@ -1,0 +1,180 @@
+// The vector primitives for 64-bit Arm with dot products. portable.cpp says what each means.
+#include "../kernel_table.h"
+#include "compiler.h"
+
+// Before version 16, clang declares the dot products only if the whole build may use them.
+#if defined(__aarch64__) && \
+    (defined(__ARM_FEATURE_DOTPROD) || !defined(__clang__) || __clang_major__ >= 16)
+
+#include <arm_neon.h>
+#ifdef __linux__
+#include <sys/auxv.h>
+#endif
+
+#if !defined(__ARM_FEATURE_DOTPROD) && defined(__clang__)
+#define EXLKIT_SWITCHED_TARGET
+EXLKIT_BEGIN_TARGET("dotprod")
+#elif !defined(__ARM_FEATURE_DOTPROD)
+#define EXLKIT_SWITCHED_TARGET
+EXLKIT_BEGIN_TARGET("arch=armv8.2-a+dotprod")
+#endif
+
+namespace exlkit {
+namespace {
+
+constexpr const char* kName = "neon";
+// A vector here is a pair of registers.
+constexpr int kLanes = 8;
+constexpr int kFloatTileRows = 6;
+constexpr int kIntegerTileRows = 4;
+constexpr bool kSignedCodes = true;
+constexpr bool kNarrowPartials = false;
+
+struct Floats {
+    float32x4_t low, high;
+};
+struct Bytes {
+    uint8x16_t low, high;
+};
+struct Ints {
+    int32x4_t low, high;
+};
+using Partial = Ints;
+
+EXLKIT_INLINE uint16x8_t load_128(const void* from) {
+    return vreinterpretq_u16_u8(vld1q_u8(static_cast<const uint8_t*>(from)));
+}
+EXLKIT_INLINE Floats load(const float* from) { return {vld1q_f32(from), vld1q_f32(from + 4)}; }
+EXLKIT_INLINE Floats load(const Half* from) {
+    const float16x8_t halves = vreinterpretq_f16_u16(load_128(from));
+    return {vcvt_f32_f16(vget_low_f16(halves)), vcvt_high_f32_f16(halves)};
+}
+EXLKIT_INLINE Floats load(const BFloat* from) {
+    const uint16x8_t bits = load_128(from);
+    return {vreinterpretq_f32_u32(vshll_n_u16(vget_low_u16(bits), 16)),
+            vreinterpretq_f32_u32(vshll_high_n_u16(bits, 16))};
+}
+EXLKIT_INLINE Floats load(const uint8_t* from) {
+    const uint16x8_t wide = vmovl_u8(vld1_u8(from));
+    return {vcvtq_f32_u32(vmovl_u16(vget_low_u16(wide))), vcvtq_f32_u32(vmovl_high_u16(wide))};
+}
+EXLKIT_INLINE Floats to_floats(Ints x) { return {vcvtq_f32_s32(x.low), vcvtq_f32_s32(x.high)}; }
+EXLKIT_INLINE Floats load(const int8_t* from) {
+    const int16x8_t wide = vmovl_s8(vld1_s8(from));
+    return to_floats({vmovl_s16(vget_low_s16(wide)), vmovl_high_s16(wide)});
+}
+EXLKIT_INLINE void store(int8_t* to, Floats x) {
+    const int16x4_t low = vmovn_s32(vcvtq_s32_f32(x.low));
+    vst1_s8(to, vmovn_s16(vmovn_high_s32(low, vcvtq_s32_f32(x.high))));
+}
+EXLKIT_INLINE void store(float* to, Floats x) {
+    vst1q_f32(to, x.low);
+    vst1q_f32(to + 4, x.high);
+}
+EXLKIT_INLINE void store(Half* to, Floats x) {
+    vst1q_u8(reinterpret_cast<uint8_t*>(to),
+             vreinterpretq_u8_f16(vcvt_high_f16_f32(vcvt_f16_f32(x.low), x.high)));
+}
+EXLKIT_INLINE Floats splat(float x) { return {vdupq_n_f32(x), vdupq_n_f32(x)}; }
+EXLKIT_INLINE Floats add(Floats a, Floats b) {
+    return {vaddq_f32(a.low, b.low), vaddq_f32(a.high, b.high)};
+}
+EXLKIT_INLINE Floats subtract(Floats a, Floats b) {
+    return {vsubq_f32(a.low, b.low), vsubq_f32(a.high, b.high)};
+}
+EXLKIT_INLINE Floats mul(Floats a, Floats b) {
+    return {vmulq_f32(a.low, b.low), vmulq_f32(a.high, b.high)};
+}
+EXLKIT_INLINE Floats divide(Floats a, Floats b) {
+    return {vdivq_f32(a.low, b.low), vdivq_f32(a.high, b.high)};
+}
+EXLKIT_INLINE Floats mul_add(Floats a, Floats b, Floats c) {
+    return {vfmaq_f32(c.low, a.low, b.low), vfmaq_f32(c.high, a.high, b.high)};
+}
+EXLKIT_INLINE Floats larger(Floats a, Floats b) {
+    return {vmaxq_f32(a.low, b.low), vmaxq_f32(a.high, b.high)};
+}
+EXLKIT_INLINE Floats magnitude(Floats x) { return {vabsq_f32(x.low), vabsq_f32(x.high)}; }
+EXLKIT_INLINE Floats round_even(Floats x) { return {vrndnq_f32(x.low), vrndnq_f32(x.high)}; }
+
+EXLKIT_INLINE Floats clamp(Floats x, float low, float high) {
+    const Floats raised = larger(x, splat(low));
+    return {vminq_f32(raised.low, vdupq_n_f32(high)), vminq_f32(raised.high, vdupq_n_f32(high))};
+}
+
+EXLKIT_INLINE Floats power_of_two(Floats n) {
+    const Floats biased = add(n, splat(0x1p23f + 127));
+    return {vreinterpretq_f32_u32(vshlq_n_u32(vreinterpretq_u32_f32(biased.low), 23)),
+            vreinterpretq_f32_u32(vshlq_n_u32(vreinterpretq_u32_f32(biased.high), 23))};
+}
+
+EXLKIT_INLINE float sum_lanes(Floats x) { return vaddvq_f32(vaddq_f32(x.low, x.high)); }
+EXLKIT_INLINE float max_lane(Floats x) { return vmaxvq_f32(vmaxq_f32(x.low, x.high)); }
+
+EXLKIT_INLINE Ints add_ints(Ints a, Ints b) {
+    return {vaddq_s32(a.low, b.low), vaddq_s32(a.high, b.high)};
+}
+
+EXLKIT_INLINE void prefetch(const void* base, ptrdiff_t ahead) {
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + ahead));
+}
+
+EXLKIT_INLINE Bytes load_bytes(const uint8_t* from) {
+    return {vld1q_u8(from), vld1q_u8(from + 16)};
+}
+EXLKIT_INLINE Bytes splat_bytes(uint8_t x) { return {vdupq_n_u8(x), vdupq_n_u8(x)}; }
+EXLKIT_INLINE Bytes bit_xor(Bytes a, Bytes b) {
+    return {veorq_u8(a.low, b.low), veorq_u8(a.high, b.high)};
+}
+
+// Shifts here are by byte, so the compiler drops a mask that they make needless.
+template <int Shift, int Mask>
+EXLKIT_INLINE Bytes field(Bytes x) {
+    if constexpr (Shift > 0) x = {vshrq_n_u8(x.low, Shift), vshrq_n_u8(x.high, Shift)};
+    if constexpr (Shift < 0) x = {vshlq_n_u8(x.low, -Shift), vshlq_n_u8(x.high, -Shift)};
+    return {vandq_u8(x.low, vdupq_n_u8(Mask)), vandq_u8(x.high, vdupq_n_u8(Mask))};
+}
+
+// One load serves four quads, each as a lane of the instruction.
+template <int Quad>
+EXLKIT_INLINE Partial add_products(Partial sums, Bytes codes, const int8_t* activations) {
+    const int8x16_t sixteen = vld1q_s8(activations + Quad / 4 * 16);
+    return {vdotq_laneq_s32(sums.low, vreinterpretq_s8_u8(codes.low), sixteen, Quad % 4),
+            vdotq_laneq_s32(sums.high, vreinterpretq_s8_u8(codes.high), sixteen, Quad % 4)};
+}
+
+template <int Quad>
+EXLKIT_INLINE Partial products(Bytes codes, const int8_t* activations) {
+    return add_products<Quad>({vdupq_n_s32(0), vdupq_n_s32(0)}, codes, activations);
+}
+
+template <int Factor>
+EXLKIT_INLINE Ints widen(Partial sums) {
+    static_assert(Factor == 1);
+    return sums;
+}
+
+}  // namespace
+}  // namespace exlkit
+
+#include "../kernels/table.h"
+
+#ifdef EXLKIT_SWITCHED_TARGET
+EXLKIT_END_TARGET
+#endif
+
+const exlkit::KernelTable* exlkit::neon_kernels() {
+#if defined(__linux__)
+    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? &kTable : nullptr;
+#elif defined(__ARM_FEATURE_DOTPROD)
+    return &kTable;
+#else
+    return nullptr;
+#endif
+}
+
+#else
+
+const exlkit::KernelTable* exlkit::neon_kernels() { return nullptr; }
+
+#endif

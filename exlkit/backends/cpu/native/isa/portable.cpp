@@ -1,0 +1,164 @@
+// The vector primitives in plain C++: the fallback, and the definition that the others must match.
+#include "../kernel_table.h"
+#include "compiler.h"
+
+namespace exlkit {
+namespace {
+
+constexpr const char* kName = "portable";
+constexpr int kLanes = 8;
+// The rows of a register tile, for float weights and for quantised ones. A tile is two vectors
+// wide.
+constexpr int kFloatTileRows = 4;
+constexpr int kIntegerTileRows = 1;
+// Whether `products` reads the codes as signed bytes. The activations are always signed.
+constexpr bool kSignedCodes = true;
+// Whether a Partial holds sums of two products as int16, and so must be widened before it is full.
+constexpr bool kNarrowPartials = false;
+
+struct Floats {
+    float lane[kLanes];
+};
+struct Ints {
+    int32_t lane[kLanes];
+};
+// Four bytes for each lane.
+struct Bytes {
+    uint8_t byte[4 * kLanes];
+};
+// Products of bytes, not yet summed into one number a lane.
+struct Partial {
+    int32_t byte[4 * kLanes];
+};
+
+template <class Lane>
+EXLKIT_INLINE Floats each(Lane lane) {
+    Floats result;
+    for (int i = 0; i < kLanes; ++i) result.lane[i] = lane(i);
+    return result;
+}
+
+template <class T>
+EXLKIT_INLINE Floats load(const T* from) {
+    return each([&](int i) { return to_float(from[i]); });
+}
+EXLKIT_INLINE void store(float* to, Floats x) { std::memcpy(to, x.lane, sizeof x); }
+EXLKIT_INLINE void store(Half* to, Floats x) {
+    for (int i = 0; i < kLanes; ++i) to[i] = to_half(x.lane[i]);
+}
+// The values are whole and within ±127. Anything else, such as NaN, may store any byte.
+EXLKIT_INLINE void store(int8_t* to, Floats x) {
+    for (int i = 0; i < kLanes; ++i) to[i] = int8_t(reinterpret<uint32_t>(x.lane[i] + 0x1.8p23f));
+}
+EXLKIT_INLINE Floats to_floats(Ints x) {
+    return each([&](int i) { return float(x.lane[i]); });
+}
+EXLKIT_INLINE Floats splat(float x) {
+    return each([&](int) { return x; });
+}
+EXLKIT_INLINE Floats add(Floats a, Floats b) {
+    return each([&](int i) { return a.lane[i] + b.lane[i]; });
+}
+EXLKIT_INLINE Floats subtract(Floats a, Floats b) {
+    return each([&](int i) { return a.lane[i] - b.lane[i]; });
+}
+EXLKIT_INLINE Floats mul(Floats a, Floats b) {
+    return each([&](int i) { return a.lane[i] * b.lane[i]; });
+}
+EXLKIT_INLINE Floats divide(Floats a, Floats b) {
+    return each([&](int i) { return a.lane[i] / b.lane[i]; });
+}
+EXLKIT_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return add(mul(a, b), c); }
+EXLKIT_INLINE Floats larger(Floats a, Floats b) {
+    return each([&](int i) { return std::max(a.lane[i], b.lane[i]); });
+}
+EXLKIT_INLINE Floats magnitude(Floats x) {
+    return each([&](int i) { return std::fabs(x.lane[i]); });
+}
+EXLKIT_INLINE Floats round_even(Floats x) {
+    return each([&](int i) { return nearest(x.lane[i]); });
+}
+
+// NaN stays NaN.
+EXLKIT_INLINE Floats clamp(Floats x, float low, float high) {
+    return each([&](int i) { return std::min(std::max(x.lane[i], low), high); });
+}
+
+// 2^n for whole n from -126 to 127, and 0 for -127.
+EXLKIT_INLINE Floats power_of_two(Floats n) {
+    return each([&](int i) {
+        return reinterpret<float>(reinterpret<uint32_t>(n.lane[i] + (0x1p23f + 127)) << 23);
+    });
+}
+
+EXLKIT_INLINE float sum_lanes(Floats x) {
+    const float* v = x.lane;
+    return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7]));
+}
+
+EXLKIT_INLINE float max_lane(Floats x) { return *std::max_element(x.lane, x.lane + kLanes); }
+
+EXLKIT_INLINE Ints add_ints(Ints a, Ints b) {
+    for (int i = 0; i < kLanes; ++i) a.lane[i] += b.lane[i];
+    return a;
+}
+
+// A hint. The address may lie outside any allocation.
+EXLKIT_INLINE void prefetch(const void*, ptrdiff_t) {}
+
+EXLKIT_INLINE Bytes load_bytes(const uint8_t* from) {
+    Bytes result;
+    std::memcpy(result.byte, from, sizeof result);
+    return result;
+}
+
+// Each byte shifted right (left if negative) and masked. The mask never keeps a shifted-in bit.
+template <int Shift, int Mask>
+EXLKIT_INLINE Bytes field(Bytes x) {
+    for (uint8_t& byte : x.byte) byte = uint8_t(((byte << 8) >> (Shift + 8)) & Mask);
+    return x;
+}
+
+EXLKIT_INLINE Bytes splat_bytes(uint8_t x) {
+    Bytes result;
+    std::memset(result.byte, x, sizeof result);
+    return result;
+}
+
+EXLKIT_INLINE Bytes bit_xor(Bytes a, Bytes b) {
+    for (int i = 0; i < 4 * kLanes; ++i) a.byte[i] ^= b.byte[i];
+    return a;
+}
+
+// Adds each lane's four codes times the block's activations 4 * Quad to 4 * Quad + 3.
+template <int Quad>
+EXLKIT_INLINE Partial add_products(Partial sums, Bytes codes, const int8_t* activations) {
+    int8_t repeated[4 * kLanes];
+    for (int i = 0; i < kLanes; ++i) std::memcpy(repeated + 4 * i, activations + 4 * Quad, 4);
+    for (int i = 0; i < 4 * kLanes; ++i)
+        sums.byte[i] += int16_t(int8_t(codes.byte[i]) * repeated[i]);
+    return sums;
+}
+
+template <int Quad>
+EXLKIT_INLINE Partial products(Bytes codes, const int8_t* activations) {
+    return add_products<Quad>({}, codes, activations);
+}
+
+// Each lane's exact sum, times the factor.
+template <int Factor>
+EXLKIT_INLINE Ints widen(Partial sums) {
+    Ints result;
+    for (int i = 0; i < kLanes; ++i) {
+        const int32_t* four = sums.byte + 4 * i;
+        result.lane[i] = Factor * (four[0] + four[1] + four[2] + four[3]);
+    }
+    return result;
+}
+
+}  // namespace
+}  // namespace exlkit
+
+#include "../kernels/table.h"
+
+const exlkit::KernelTable* exlkit::portable_kernels() { return &kTable; }

@@ -1,0 +1,108 @@
+// What the x86 instruction sets share: the intrinsics, and asking the processor what it has.
+#pragma once
+
+#include "../kernel_table.h"
+#include "compiler.h"
+
+#if defined(__x86_64__) || defined(_M_X64)
+#define EXLKIT_X86
+
+#ifndef EXLKIT_EMULATED
+#include <immintrin.h>
+#ifdef _MSC_VER
+#include <intrin.h>
+#else
+#include <cpuid.h>
+#endif
+#endif
+
+// Makes a vector exist in a register at this point. Without it GCC reorders a tile's integer
+// additions so that all its products are live at once, and spills them.
+#if defined(__GNUC__) && !defined(__clang__) && !defined(EXLKIT_EMULATED)
+#define EXLKIT_PIN(vector) __asm__ volatile("" : "+v"(vector))
+#else
+#define EXLKIT_PIN(vector)
+#endif
+
+namespace exlkit {
+
+struct X86Features {
+    bool avx2, avx_vnni, avx512, avx512_vnni;
+};
+
+#ifdef EXLKIT_EMULATED
+
+inline X86Features x86_features() { return {true, true, true, true}; }
+
+#else
+
+struct CpuidLeaf {
+    unsigned eax, ebx, ecx, edx;
+};
+
+inline CpuidLeaf cpuid(unsigned leaf, unsigned subleaf) {
+#ifdef _MSC_VER
+    int registers[4];
+    __cpuidex(registers, int(leaf), int(subleaf));
+    return {unsigned(registers[0]), unsigned(registers[1]), unsigned(registers[2]),
+            unsigned(registers[3])};
+#else
+    CpuidLeaf result;
+    __cpuid_count(leaf, subleaf, result.eax, result.ebx, result.ecx, result.edx);
+    return result;
+#endif
+}
+
+// The register files that the operating system saves when it switches threads.
+inline unsigned saved_registers() {
+#ifdef _MSC_VER
+    return unsigned(_xgetbv(0));
+#else
+    unsigned low, high;
+    __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+    return low;
+#endif
+}
+
+inline X86Features x86_features() {
+    const auto has = [](unsigned found, unsigned wanted) { return (found & wanted) == wanted; };
+    constexpr unsigned kFma = 1u << 12, kOsXsave = 1u << 27, kAvx = 1u << 28, kF16c = 1u << 29;
+    if (cpuid(0, 0).eax < 7 || !has(cpuid(1, 0).ecx, kFma | kOsXsave | kAvx | kF16c)) return {};
+
+    constexpr unsigned kYmmState = 0x06, kZmmState = 0xe0;
+    constexpr unsigned kAvx2 = 1u << 5, kAvx512F = 1u << 16, kAvx512Bw = 1u << 30;
+    constexpr unsigned kAvx512Vnni = 1u << 11, kAvxVnni = 1u << 4;
+    const unsigned saved = saved_registers();
+    const CpuidLeaf extended = cpuid(7, 0);
+    X86Features features;
+    features.avx2 = has(saved, kYmmState) && has(extended.ebx, kAvx2);
+    features.avx_vnni = features.avx2 && extended.eax >= 1 && has(cpuid(7, 1).eax, kAvxVnni);
+    features.avx512 =
+        features.avx2 && has(saved, kZmmState) && has(extended.ebx, kAvx512F | kAvx512Bw);
+    features.avx512_vnni = features.avx512 && has(extended.ecx, kAvx512Vnni);
+    return features;
+}
+
+#endif
+
+namespace {
+
+EXLKIT_INLINE void prefetch(const void* base, ptrdiff_t ahead) {
+    const uintptr_t address = reinterpret_cast<uintptr_t>(base) + ahead;
+#ifdef _MSC_VER
+    _mm_prefetch(reinterpret_cast<const char*>(address), _MM_HINT_T0);
+#else
+    __builtin_prefetch(reinterpret_cast<const void*>(address));
+#endif
+}
+
+EXLKIT_INLINE int32_t read_quad(const int8_t* activations, int quad) {
+    int32_t four;
+    std::memcpy(&four, activations + 4 * quad, sizeof four);
+    return four;
+}
+
+}  // namespace
+}  // namespace exlkit
+
+#endif

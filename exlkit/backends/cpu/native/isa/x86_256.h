@@ -1,0 +1,100 @@
+// The 256-bit vector primitives, but for the byte products. portable.cpp says what each means.
+#pragma once
+
+namespace exlkit {
+namespace {
+
+constexpr int kLanes = 8;
+constexpr int kFloatTileRows = 6;
+constexpr bool kSignedCodes = false;
+
+using Floats = __m256;
+using Ints = __m256i;
+using Bytes = __m256i;
+
+EXLKIT_INLINE __m128i load_64(const void* from) {
+    return _mm_loadl_epi64(static_cast<const __m128i*>(from));
+}
+EXLKIT_INLINE __m128i load_128(const void* from) {
+    return _mm_loadu_si128(static_cast<const __m128i*>(from));
+}
+
+EXLKIT_INLINE Floats to_floats(Ints x) { return _mm256_cvtepi32_ps(x); }
+EXLKIT_INLINE Floats load(const float* from) { return _mm256_loadu_ps(from); }
+EXLKIT_INLINE Floats load(const Half* from) { return _mm256_cvtph_ps(load_128(from)); }
+EXLKIT_INLINE Floats load(const BFloat* from) {
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_128(from)), 16));
+}
+EXLKIT_INLINE Floats load(const uint8_t* from) {
+    return to_floats(_mm256_cvtepu8_epi32(load_64(from)));
+}
+EXLKIT_INLINE Floats load(const int8_t* from) {
+    return to_floats(_mm256_cvtepi8_epi32(load_64(from)));
+}
+EXLKIT_INLINE void store(float* to, Floats x) { _mm256_storeu_ps(to, x); }
+EXLKIT_INLINE void store(Half* to, Floats x) {
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+EXLKIT_INLINE void store(int8_t* to, Floats x) {
+    const __m256i whole = _mm256_cvtps_epi32(x);
+    const __m128i narrow =
+        _mm_packs_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1));
+    _mm_storel_epi64(reinterpret_cast<__m128i*>(to), _mm_packs_epi16(narrow, narrow));
+}
+
+EXLKIT_INLINE Floats splat(float x) { return _mm256_set1_ps(x); }
+EXLKIT_INLINE Floats add(Floats a, Floats b) { return _mm256_add_ps(a, b); }
+EXLKIT_INLINE Floats subtract(Floats a, Floats b) { return _mm256_sub_ps(a, b); }
+EXLKIT_INLINE Floats mul(Floats a, Floats b) { return _mm256_mul_ps(a, b); }
+EXLKIT_INLINE Floats divide(Floats a, Floats b) { return _mm256_div_ps(a, b); }
+EXLKIT_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+EXLKIT_INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+EXLKIT_INLINE Floats magnitude(Floats x) { return _mm256_andnot_ps(splat(-0.0f), x); }
+EXLKIT_INLINE Floats round_even(Floats x) {
+    return _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+}
+
+// Given a NaN, these instructions return their second operand.
+EXLKIT_INLINE Floats clamp(Floats x, float low, float high) {
+    return _mm256_min_ps(splat(high), _mm256_max_ps(splat(low), x));
+}
+
+EXLKIT_INLINE Floats power_of_two(Floats n) {
+    const Ints biased = _mm256_castps_si256(add(n, splat(0x1p23f + 127)));
+    return _mm256_castsi256_ps(_mm256_slli_epi32(biased, 23));
+}
+
+EXLKIT_INLINE float sum_lanes(Floats x) {
+    __m128 part = _mm_add_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
+    part = _mm_add_ps(part, _mm_movehl_ps(part, part));
+    return _mm_cvtss_f32(_mm_add_ss(part, _mm_movehdup_ps(part)));
+}
+
+EXLKIT_INLINE float max_lane(Floats x) {
+    __m128 part = _mm_max_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
+    part = _mm_max_ps(part, _mm_movehl_ps(part, part));
+    return _mm_cvtss_f32(_mm_max_ss(part, _mm_movehdup_ps(part)));
+}
+
+EXLKIT_INLINE Ints add_ints(Ints a, Ints b) { return _mm256_add_epi32(a, b); }
+
+EXLKIT_INLINE Bytes load_bytes(const uint8_t* from) {
+    return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
+}
+EXLKIT_INLINE Bytes splat_bytes(uint8_t x) { return _mm256_set1_epi8(char(x)); }
+EXLKIT_INLINE Bytes bit_xor(Bytes a, Bytes b) { return _mm256_xor_si256(a, b); }
+
+template <int Shift, int Mask>
+EXLKIT_INLINE Bytes field(Bytes x) {
+    if constexpr (Shift > 0) x = _mm256_srli_epi16(x, Shift);
+    if constexpr (Shift < 0) x = _mm256_slli_epi16(x, -Shift);
+    return _mm256_and_si256(x, splat_bytes(Mask));
+}
+
+template <int Quad>
+EXLKIT_INLINE Bytes repeat_quad(const int8_t* activations) {
+    return _mm256_set1_epi32(read_quad(activations, Quad));
+}
+
+}  // namespace
+}  // namespace exlkit

@@ -1,0 +1,217 @@
+#include "matmul.h"
+
+#include "runtime.h"
+
+namespace exlkit {
+namespace {
+
+// Weights read by one task: enough to hide the cost of claiming it, few enough to balance threads.
+constexpr size_t kTaskBytes = 24 << 10;
+// Neighbouring rows share cache lines once they are quantised, so a task takes several if it can.
+constexpr int kMaxQuantizeRows = 8;
+
+const LowRankUpdate* update_for(const Matrix& matrix, int adapter) {
+    if (adapter < 0 || size_t(adapter) >= matrix.updates.size()) return nullptr;
+    const LowRankUpdate& update = matrix.updates[adapter];
+    return update.down ? &update : nullptr;
+}
+
+size_t bytes_per_strip(const Product& product) {
+    return product.matrix->strip_bytes + (product.gate ? product.gate->strip_bytes : 0);
+}
+
+}  // namespace
+
+bool Matmul::Activations::holds(const InputLayout& wanted, const Product& product) const {
+    if (layout != &wanted || rows != product.rows || input[0] != product.input[0]) return false;
+    return rows == 1 || input.picked == product.input.picked;
+}
+
+void Matmul::Activations::resize(const InputLayout& wanted, const Product& product) {
+    layout = &wanted;
+    input = product.input;
+    rows = product.rows;
+    grow(blocks, size_t(rows) * wanted.blocks());
+    grow(residues, size_t(rows) * max_residues(wanted.blocks()));
+    grow(residue_counts, rows);
+}
+
+ActivationBatch Matmul::Activations::batch(int first_row) {
+    return {std::min(kBatchRows, rows - first_row), &blocks[size_t(first_row) * layout->blocks()],
+            &residues[size_t(first_row) * max_residues(layout->blocks())],
+            &residue_counts[first_row]};
+}
+
+void Matmul::run(Runtime& runtime, const std::vector<Product>& products) {
+    plans_.clear();
+    adapted_.clear();
+    quantize_tasks_.clear();
+    down_tasks_.clear();
+    activations_used_ = 0;
+    low_rank_used_ = 0;
+    for (const Product& product : products) {
+        Plan& plan = plans_.emplace_back();
+        plan.matrix = plan_operand(runtime, product, product.matrix);
+        plan.gate = plan_operand(runtime, product, product.gate);
+    }
+    grow(low_rank_, low_rank_used_);
+    prepare_inputs(runtime);
+    multiply(runtime, products);
+}
+
+Matmul::Operand Matmul::plan_operand(Runtime& runtime, const Product& product,
+                                     const Matrix* matrix) {
+    Operand operand;
+    if (!matrix || product.rows == 0) return operand;
+    operand.matrix = matrix;
+    if (matrix->storage == Storage::kQuantized)
+        operand.activations = plan_activations(runtime, product, *matrix->layout);
+    operand.first_adapted = int(adapted_.size());
+    if (product.adapters) plan_adapters(product, *matrix);
+    operand.end_adapted = int(adapted_.size());
+    return operand;
+}
+
+int Matmul::plan_activations(Runtime& runtime, const Product& product, const InputLayout& layout) {
+    for (int index = activations_used_ - 1; index >= 0; --index) {
+        if (activations_[index].holds(layout, product)) return index;
+    }
+    const int index = activations_used_++;
+    grow(activations_, activations_used_);
+    activations_[index].resize(layout, product);
+    runtime.reserve_scratch(quantize_scratch(layout));
+    const int step = std::clamp(product.rows / runtime.pool.size(), 1, kMaxQuantizeRows);
+    for (int row = 0; row < product.rows; row += step) {
+        quantize_tasks_.push_back({index, row, std::min(row + step, product.rows)});
+    }
+    return index;
+}
+
+void Matmul::plan_adapters(const Product& product, const Matrix& matrix) {
+    for (int row = 0, end; row < product.rows; row = end) {
+        const int adapter = product.adapters[row];
+        end = row + 1;
+        while (end < product.rows && end % kBatchRows != 0 && product.adapters[end] == adapter)
+            ++end;
+        const LowRankUpdate* update = update_for(matrix, adapter);
+        if (!update) continue;
+        for (int strip = 0; strip < update->down->strips(); ++strip)
+            down_tasks_.push_back({int(adapted_.size()), strip});
+        adapted_.push_back({update, product.input.from(row), row, end - row, low_rank_used_});
+        low_rank_used_ += (end - row) * padded_stride(update->down->outputs);
+    }
+}
+
+Rows Matmul::low_rank(const AdaptedRows& adapted) {
+    return {&low_rank_[adapted.offset], padded_stride(adapted.update->down->outputs)};
+}
+
+void Matmul::prepare_inputs(Runtime& runtime) {
+    const KernelTable& kernels = runtime.kernels;
+    size_t least_bytes = SIZE_MAX;
+    for (const DownTask& task : down_tasks_) {
+        least_bytes = std::min(least_bytes, adapted_[task.adapted].update->down->strip_bytes);
+    }
+    for (const QuantizeTask& task : quantize_tasks_) {
+        const size_t row_bytes =
+            sizeof(float) * kBlock * activations_[task.activations].layout->blocks();
+        least_bytes = std::min(least_bytes, row_bytes * (task.end_row - task.first_row));
+    }
+    const int downs = int(down_tasks_.size());
+    runtime.run(
+        {"prepare", downs + int(quantize_tasks_.size()), least_bytes}, [&](int index, int thread) {
+            if (index < downs) {
+                const DownTask task = down_tasks_[index];
+                const AdaptedRows& adapted = adapted_[task.adapted];
+                const Rows output = low_rank(adapted).from(0, task.strip * kernels.strip_width);
+                alignas(kCacheLine) float sums[kBatchRows * kMaxStrip];
+                std::fill_n(sums, adapted.rows * kernels.strip_width, 0.0f);
+                kernels.add_float_strip(*adapted.update->down, task.strip, adapted.input,
+                                        adapted.rows, sums);
+                kernels.write_strip(sums, adapted.rows, adapted.update->scale, false, output);
+                return;
+            }
+            const QuantizeTask task = quantize_tasks_[index - downs];
+            Activations& target = activations_[task.activations];
+            for (int row = task.first_row; row < task.end_row; ++row) {
+                const int within = row % kBatchRows;
+                kernels.quantize_row(*target.layout, target.input[row], target.batch(row - within),
+                                     within, runtime.scratch(thread));
+            }
+        });
+}
+
+// Fills `sums` with one strip of the operand times the batch of rows that starts at `first_row`.
+void Matmul::sum_strip(const KernelTable& kernels, const Product& product, const Operand& operand,
+                       int first_row, int strip, float* sums) {
+    const Matrix& matrix = *operand.matrix;
+    const int rows = std::min(kBatchRows, product.rows - first_row), width = kernels.strip_width;
+    if (matrix.bias.empty()) {
+        std::fill_n(sums, rows * width, 0.0f);
+    } else {
+        for (int row = 0; row < rows; ++row)
+            std::copy_n(&matrix.bias[strip * width], width, sums + row * width);
+    }
+    if (matrix.storage == Storage::kQuantized) {
+        kernels.add_quantized_strip(matrix, strip,
+                                    activations_[operand.activations].batch(first_row), sums);
+    } else {
+        kernels.add_float_strip(matrix, strip, product.input.from(first_row), rows, sums);
+    }
+    for (int index = operand.first_adapted; index < operand.end_adapted; ++index) {
+        const AdaptedRows& adapted = adapted_[index];
+        const int within = adapted.first_row - first_row;
+        if (within < 0 || within >= rows) continue;
+        kernels.add_float_strip(*adapted.update->up, strip, {low_rank(adapted)}, adapted.rows,
+                                sums + within * width);
+    }
+}
+
+void Matmul::multiply(Runtime& runtime, const std::vector<Product>& products) {
+    const KernelTable& kernels = runtime.kernels;
+    int tasks = 0;
+    size_t least_bytes = SIZE_MAX;
+    for (size_t index = 0; index < products.size(); ++index) {
+        const Product& product = products[index];
+        const int strips = product.matrix->strips();
+        Plan& plan = plans_[index];
+        plan.first_task = tasks;
+        plan.strips_per_task =
+            int(std::clamp<size_t>(kTaskBytes / bytes_per_strip(product), 1, strips));
+        plan.tasks_per_batch = ceil_div(strips, plan.strips_per_task);
+        tasks += plan.tasks_per_batch * ceil_div(product.rows, kBatchRows);
+        least_bytes = std::min(least_bytes, plan.strips_per_task * bytes_per_strip(product));
+    }
+
+    runtime.run({"matmul", tasks, least_bytes}, [&](int task, int) {
+        const auto starts_after = [](int number, const Plan& plan) {
+            return number < plan.first_task;
+        };
+        const size_t index =
+            std::upper_bound(plans_.begin(), plans_.end(), task, starts_after) - plans_.begin() - 1;
+        const Plan& plan = plans_[index];
+        const Product& product = products[index];
+        const int first_row = (task - plan.first_task) / plan.tasks_per_batch * kBatchRows;
+        const int first_strip =
+            (task - plan.first_task) % plan.tasks_per_batch * plan.strips_per_task;
+        const int end_strip =
+            std::min(first_strip + plan.strips_per_task, product.matrix->strips());
+        const int rows = std::min(kBatchRows, product.rows - first_row),
+                  width = kernels.strip_width;
+
+        alignas(kCacheLine) float sums[kBatchRows * kMaxStrip], gate_sums[kBatchRows * kMaxStrip];
+        for (int strip = first_strip; strip < end_strip; ++strip) {
+            sum_strip(kernels, product, plan.matrix, first_row, strip, sums);
+            if (product.gate) {
+                sum_strip(kernels, product, plan.gate, first_row, strip, gate_sums);
+                kernels.activate(product.activation, gate_sums, sums, rows * width);
+            } else if (product.activation != Activation::kNone) {
+                kernels.activate(product.activation, sums, nullptr, rows * width);
+            }
+            kernels.write_strip(product.gate ? gate_sums : sums, rows, product.scale,
+                                product.accumulate, product.output.from(first_row, strip * width));
+        }
+    });
+}
+
+}  // namespace exlkit
