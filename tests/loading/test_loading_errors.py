@@ -116,10 +116,21 @@ def test_a_fault_in_the_folder_is_named(source, damage, named, tmp_path):
     folder = copy_of(source, tmp_path)
     damage(folder)
     with pytest.raises(exlkit.CheckpointError, match=named):
-        exlkit.load(folder)
+        exlkit.load(folder, backend="cpu")
     if named not in FAULTS_IN_VALUES:
         with pytest.raises(exlkit.CheckpointError, match=named):
             exlkit.inspect(folder, backend="cpu")
+
+
+def test_a_family_for_gpus_alone_says_why_it_needs_one(tmp_path, monkeypatch):
+    def no_gpu():
+        raise exlkit.BackendError("There is no GPU.")
+
+    monkeypatch.setattr("exlkit.loading.backend_choice.import_exllamav2", no_gpu)
+    folder = copy_of(GPTQ, tmp_path)
+    edit_json(folder / "config.json", architectures=["IndexForCausalLM"], model_type="index")
+    with pytest.raises(exlkit.BackendError, match="IndexForCausalLM needs the exllamav2 backend"):
+        exlkit.load(folder)
 
 
 def test_inspect_checks_the_draft_model_too(tmp_path):
