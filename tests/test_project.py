@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 import reference
+from family_models import STORED, STORED_ADAPTERS
 from helpers import GPTQ, ROOT
 from vision_reference import Reference
 
@@ -74,6 +75,8 @@ def tiny_world(tmp_path, monkeypatch):
     monkeypatch.setattr("exlkit.loading.opening.starter_folder", lambda progress: GPTQ)
     for name in ("MODEL", "OWNER/NAME@4.0bpw"):
         shutil.copytree(GPTQ, name)
+    for name, adapter in zip(("ADAPTER", "OTHER_ADAPTER"), STORED_ADAPTERS, strict=True):
+        shutil.copytree(STORED / adapter, name)
     for name in ("configs", "examples", "README.md"):
         (tmp_path / name).symlink_to(ROOT / name)
     return tmp_path
