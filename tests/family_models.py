@@ -1,8 +1,9 @@
 """Tiny models of each family: the stored checkpoints, and configs for transformers to build."""
 
 import numpy as np
-from helpers import ROOT
-from safetensors.numpy import load_file
+import torch
+from helpers import ROOT, write_json
+from safetensors.numpy import load_file, save_file
 
 STORED = ROOT / "tests/data/families"
 STORED_MODELS = sorted(path.parent.name for path in STORED.glob("*/config.json"))
@@ -15,6 +16,24 @@ def stored_expected(name, suffix="expected"):
     """Return the ids and transformers' logits for a stored model or adapter."""
     tensors = load_file(STORED / f"{name}.{suffix}.safetensors")
     return tensors["input_ids"].tolist(), tensors["logits"]
+
+
+def write_adapter(folder, model, rank=4):
+    """Save a random adapter for every linear in a transformers model's layers, and merge it in."""
+    random = np.random.default_rng(0)
+    tensors = {}
+    for name, module in model.named_modules():
+        is_gate = name.endswith((".gate", "_gate"))
+        if isinstance(module, torch.nn.Linear) and ".layers." in name and not is_gate:
+            a = random.normal(0, 0.1, (rank, module.in_features)).astype(np.float32)
+            b = random.normal(0, 0.1, (module.out_features, rank)).astype(np.float32)
+            tensors[f"base_model.model.{name}.lora_A.weight"] = a
+            tensors[f"base_model.model.{name}.lora_B.weight"] = b
+            module.weight.data += torch.from_numpy(2 * b @ a)
+    folder.mkdir()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    write_json(folder / "adapter_config.json", {"r": rank, "lora_alpha": 2 * rank})
+    return folder
 
 
 def _longrope(pairs):
