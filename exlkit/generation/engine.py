@@ -2,9 +2,13 @@
 
 import time
 
-from exlkit.backends.protocol import Backend
+import numpy as np
+from numpy.typing import NDArray
+
+from exlkit.backends.protocol import Backend, Span
 from exlkit.generation.drafts import DraftProposer
 from exlkit.generation.jobs import Job, PassTime
+from exlkit.generation.sampler import sample_rows
 from exlkit.generation.scheduler import Scheduler
 
 # Cancelling and other streams wait for a step, so prompts are cut into chunks of about this long.
@@ -63,10 +67,7 @@ class Engine:
         pass_time = PassTime(began, time.perf_counter())
         self._fit_budget(sum(len(span.tokens) for span in spans), pass_time.ended - began)
 
-        first_row = 0
-        for job, span in planned:
-            rows = logits[first_row : first_row + span.logits]
-            first_row += span.logits
+        for job, span, rows in self._sample(planned, logits, pass_time):
             try:
                 is_complete = job.advance(span, rows, pass_time)
             except Exception as error:
@@ -98,6 +99,27 @@ class Engine:
         self.backend.close()
         if self._proposer is not None:
             self._proposer.close()
+
+    def _sample(
+        self, planned: list[tuple[Job, Span]], logits: NDArray[np.float32], pass_time: PassTime
+    ) -> list[tuple[Job, Span, NDArray[np.float32]]]:
+        """Sample every job's first row in one call, and return each sound job with its rows."""
+        surviving = []
+        prepared_rows = []
+        first_row = 0
+        for job, span in planned:
+            rows = logits[first_row : first_row + span.logits]
+            first_row += span.logits
+            try:
+                prepared = job.prepare_row(rows, pass_time)
+            except Exception as error:
+                self._end(job, error)
+                continue
+            surviving.append((job, span, rows))
+            if prepared is not None:
+                prepared_rows.append(prepared)
+        sample_rows(prepared_rows)
+        return surviving
 
     def _end(self, job: Job, error: Exception | None = None) -> None:
         self.scheduler.remove(job)

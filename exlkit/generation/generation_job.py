@@ -18,7 +18,7 @@ from exlkit.generation.processor import ProcessorRunner
 from exlkit.generation.prompt_images import PromptImages
 from exlkit.generation.reply import Reply
 from exlkit.generation.results import Chunk, FinishReason, Result, TokenLogprob
-from exlkit.generation.sampler import Sampler
+from exlkit.generation.sampler import PreparedRow, Sampler, sample_rows
 from exlkit.generation.timing import Timing
 from exlkit.util.errors import RequestError
 from exlkit.util.progress import Progress
@@ -82,6 +82,7 @@ class GenerationJob(Job):
 
         self._blocked: dict[int, list[int]] = {}  # tokens that began a banned string, by position
         self._logprobs: list[TokenLogprob] | None = None if options.logprobs is None else []
+        self._prepared_row: PreparedRow | None = None  # from `prepare_row` until `advance`
         self._texts: list[str] = []
         self._finish_reason: FinishReason | None = None
         self._draft_policy = DraftPolicy()
@@ -116,6 +117,11 @@ class GenerationJob(Job):
             return 0
         return min(limit, self._draft_policy.next_length())
 
+    def prepare_row(self, logits: NDArray[np.float32], pass_time: PassTime) -> PreparedRow | None:
+        if len(logits):
+            self._prepared_row = self._prepare(logits[0], pass_time)
+        return self._prepared_row
+
     def advance(self, span: Span, logits: NDArray[np.float32], pass_time: PassTime) -> bool:
         self._timing.record_pass(span.start, len(span.tokens), pass_time)
         if span.start < self._prompt_length:
@@ -124,10 +130,11 @@ class GenerationJob(Job):
         # Each row after the first is valid only if the draft token before it was sampled.
         draft = span.tokens[len(self.tokens) - span.start :]
         accepted = 0
-        for row in logits:
-            if self._constraint is not None and not self._constraint.wait(pass_time.ended):
+        for row_logits in logits:
+            row = self._sampled_row(row_logits, pass_time)
+            if row is None:
                 break  # its mask is late, so the next pass computes this row again
-            token = self._sample(row)
+            token = self._append_token(row)
             is_kept = self._review(token)
             if not is_kept or accepted == len(draft) or token != draft[accepted]:
                 break
@@ -167,14 +174,29 @@ class GenerationJob(Job):
         elif computed > self._channel.progress.done:  # a preempted job may start further back
             self._channel.progress = Progress("prompt", computed, total)
 
-    def _sample(self, logits: NDArray[np.float32]) -> int:
-        """Sample the next token, and append it."""
+    def _prepare(self, logits: NDArray[np.float32], pass_time: PassTime) -> PreparedRow | None:
+        """Make the next token's logits ready to sample, unless the grammar's mask is late."""
+        if self._constraint is not None and not self._constraint.wait(pass_time.ended):
+            return None
         allowed = self._allowed_tokens()
         blocked = self._blocked_tokens(allowed)
         process = None
         if self._processor is not None:
             process = partial(self._processor.run, self.tokens, allowed, blocked)
-        token = self._sampler.sample(logits, allowed, blocked, process)
+        return self._sampler.prepare(logits, allowed, blocked, process)
+
+    def _sampled_row(self, logits: NDArray[np.float32], pass_time: PassTime) -> PreparedRow | None:
+        """Return the row that the engine has sampled, or else sample this one alone."""
+        row = self._prepared_row
+        self._prepared_row = None
+        if row is None:
+            row = self._prepare(logits, pass_time)
+            if row is not None:
+                sample_rows([row])
+        return row
+
+    def _append_token(self, row: PreparedRow) -> int:
+        token = self._sampler.finish(row)
         self._timing.record_token(time.perf_counter())
         self.tokens.append(token)
         if self._constraint is not None:

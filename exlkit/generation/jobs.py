@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from exlkit.backends.protocol import Span
 from exlkit.generation.prompt_images import PromptImages
+from exlkit.generation.sampler import PreparedRow
 
 
 class PassTime(NamedTuple):
@@ -86,6 +87,13 @@ class Job(ABC):
     def draft_length(self, limit: int) -> int:
         """Return how many draft tokens the next pass should check for this job, up to a limit."""
         return 0
+
+    def prepare_row(self, logits: NDArray[np.float32], pass_time: PassTime) -> PreparedRow | None:
+        """Return the first of the job's rows, ready to sample, or None if there is none to sample.
+
+        The engine samples the rows of all its jobs in one call, and then calls `advance`.
+        """
+        return None
 
     @abstractmethod
     def advance(self, span: Span, logits: NDArray[np.float32], pass_time: PassTime) -> bool:

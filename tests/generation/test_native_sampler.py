@@ -4,8 +4,9 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import ROOT, read_json
+from helpers import GPTQ, ROOT, read_json
 
+import exlkit
 from exlkit import BackendError, Options, RequestError
 from exlkit.generation import sampler as sampler_module
 from exlkit.generation.sampler import Sampler, native_sampler, sample_rows
@@ -85,7 +86,9 @@ def test_the_ends_of_the_range_never_draw_a_masked_token(quantile, top_p):
     assert 70 <= token < 130
 
 
-def test_a_batch_is_one_call_and_a_bad_row_fails_alone(monkeypatch):
+@pytest.fixture
+def batch_sizes(monkeypatch):
+    """The number of rows in each call of the native sampler."""
     batch_sizes, sample_tokens = [], native_sampler()
 
     def counting(rows):
@@ -93,6 +96,16 @@ def test_a_batch_is_one_call_and_a_bad_row_fails_alone(monkeypatch):
         return sample_tokens(rows)
 
     monkeypatch.setattr(sampler_module, "native_sampler", lambda: counting)
+    return batch_sizes
+
+
+def test_the_engine_samples_a_steps_rows_in_one_call(batch_sizes):
+    with exlkit.load(GPTQ) as model:
+        model.generate_many([[5], [6], [7]], max_tokens=4, ignore_eos=True)
+    assert batch_sizes == [3] * 4
+
+
+def test_a_bad_row_fails_alone(batch_sizes):
     logits = np.zeros((6, 100), np.float32)
     logits[:, 7] = 50
     logits[1, 99], logits[2, 3], logits[3] = np.nan, -np.nan, -np.inf
