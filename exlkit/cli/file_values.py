@@ -58,8 +58,12 @@ def find_file(name: str, folder: Path = Path()) -> Path | None:
 
 
 def read_system_file(name: str, folder: Path = Path()) -> str:
-    """Return a system message from a file, without the line break that ends the file."""
-    return read_text(find_file(name, folder) or folder / name).removesuffix("\n")
+    """Return a system message from a file, without the blank space that ends the file."""
+    path = find_file(name, folder) or folder / name
+    text = read_text(path).replace("\r", "\n").rstrip()
+    if not text:
+        raise ExlkitError(f"{path} is empty.")
+    return text
 
 
 def warn_if_system_names_file(system: str, remedy: str, folder: Path = Path()) -> None:

@@ -161,10 +161,20 @@ def with_paths_beside(config: Path, values: dict[str, Any]) -> dict[str, Any]:
     """
     resolved = dict(values)
     for key in values.keys() & _PATH_KEYS:
-        path = config.parent / os.path.expanduser(values[key])  # noqa: PTH111
-        if os.path.lexists(path):
-            resolved[key] = str(path)
+        resolved[key] = _beside(config, values[key])
+    if "lora" in values:
+        resolved["lora"] = _beside(config, Settings(lora=values["lora"]).lora)
     return resolved
+
+
+def _beside(config: Path, location: Any) -> Any:
+    """Resolve one location, or each in a list or a table."""
+    if isinstance(location, dict):
+        return {name: _beside(config, item) for name, item in location.items()}
+    if isinstance(location, list):
+        return [_beside(config, item) for item in location]
+    path = config.parent / os.path.expanduser(location)  # noqa: PTH111
+    return str(path) if os.path.lexists(path) else location
 
 
 def chosen_values(

@@ -5,28 +5,31 @@ import dataclasses
 import json
 import sys
 
-from exlkit.cli import flags, prompts
+from exlkit.cli import flags, prompts, stdin
 from exlkit.cli.main import INTERRUPTED
-from exlkit.cli.terminal import follow, write_reply
+from exlkit.cli.terminal import follow, print_logprobs, write_reply
 from exlkit.generation.options import Options
-from exlkit.generation.results import Result
 from exlkit.loading.settings import Settings
 from exlkit.model import load
 from exlkit.util.errors import ExlkitError
-from exlkit.util.files import MAX_CONFIG_BYTES, decode_text, read_within
 
 EXAMPLES = """\
   exlkit generate "Why is the sky blue?"
+  exlkit generate -f notes.txt "Summarise these notes."
   exlkit generate -m OWNER/NAME@4.0bpw --raw -n 200 "def fib(n):"
   exlkit generate --config configs/precise.toml < question.txt"""
 
 
+class _Absent(str):
+    """The prompt's default, which a `-` that the user typed can be told from."""
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("prompt", nargs="?", default="-", help="read from stdin when absent or -")
-    parser.add_argument("--json", action="store_true", help="print the whole result as JSON")
-    parser.add_argument(
-        "--image", action="append", default=[], metavar="FILE", help="show it too; may be repeated"
-    )
+    add = parser.add_argument
+    add("prompt", nargs="?", default=_Absent("-"), help="read from stdin when absent or -")
+    prompts.add_file_argument(parser, "put a file's text before the prompt")
+    add("--image", action="append", default=[], metavar="FILE", help="show it too; may be repeated")
+    add("--json", action="store_true", help="print the whole result as JSON")
     prompts.add_arguments(parser)
 
 
@@ -35,39 +38,42 @@ def run(arguments: argparse.Namespace) -> int:
     settings = flags.pick(values, Settings)
     options = flags.pick(values, Options)
     prompts.check_raw(values)
-    text = _read_stdin() if arguments.prompt == "-" else prompts.as_utf8(arguments.prompt)
+    files = prompts.read_files(arguments.files)
+    is_prompt_on_stdin = arguments.prompt == "-" and not (
+        files and isinstance(arguments.prompt, _Absent)
+    )
+    text = _prompt_text(arguments, is_prompt_on_stdin)
 
     with load(values.get("model"), **settings) as model:
-        prompt = prompts.as_prompt(model, text, values, arguments.image)
-        if arguments.prompt == "-" and not isinstance(prompt, str):
-            # The newline that ends a file is no part of a message.
-            prompt = prompts.as_prompt(model, text.removesuffix("\n"), values, arguments.image)
-        stream = model.stream(prompt, **options)
-        result = follow(stream, (lambda _: None) if arguments.json else write_reply)
-        _report(result, arguments)
+        # Loading has given a program that feeds the pipe some time to write.
+        if not is_prompt_on_stdin and "-" not in arguments.files:
+            stdin.warn_if_unread()
+        if prompts.is_chat(model, values, arguments.image):
+            if is_prompt_on_stdin:
+                text = text.removesuffix("\n")  # which ends the file, and is no part of a message
+            text = prompts.with_files(text, files)
+        else:
+            text = "".join(file_text for _, file_text in files) + text
+        stream = model.stream(prompts.as_prompt(model, text, values, arguments.image), **options)
+        show_progress = values.get("progress", True)
+        if arguments.json:
+            result = follow(stream, lambda chunk: None, show_progress)
+            print(json.dumps(dataclasses.asdict(result)), flush=True)
+        else:
+            result = follow(stream, lambda chunk: write_reply(chunk.text), show_progress)
+            if not result.text.endswith("\n"):
+                write_reply("\n")
+            print_logprobs(result, model.tokenizer)
+    if not arguments.quiet:
+        ending = prompts.describe_ending(result.finish_reason)
+        print(f"\n{result.metrics}\n{ending}", file=sys.stderr)
     return INTERRUPTED if result.finish_reason == "cancelled" else 0
 
 
-def _read_stdin() -> str:
-    if sys.stdin is None:
-        raise ExlkitError("There is no prompt, and stdin is closed. Give one as an argument.")
-    if sys.stdin.isatty():
-        end = "Ctrl-Z and Enter" if sys.platform == "win32" else "Ctrl-D"
-        print(f"Type a prompt, then {end} on a line of its own.", file=sys.stderr)
-    data = read_within(sys.stdin.buffer, MAX_CONFIG_BYTES, "stdin")
-    text = decode_text(data, "stdin")
+def _prompt_text(arguments: argparse.Namespace, is_on_stdin: bool) -> str:
+    if not is_on_stdin:
+        return "" if isinstance(arguments.prompt, _Absent) else prompts.as_utf8(arguments.prompt)
+    text = stdin.read_all()
     if not text.strip():
         raise ExlkitError("The prompt is empty. Give one as an argument, or on stdin.")
     return text
-
-
-def _report(result: Result, arguments: argparse.Namespace) -> None:
-    if arguments.json:
-        print(json.dumps(dataclasses.asdict(result)))
-    elif not result.text.endswith("\n"):
-        print()
-    sys.stdout.flush()
-    if not arguments.quiet:
-        print(
-            f"\n{result.metrics}\n{prompts.describe_ending(result.finish_reason)}", file=sys.stderr
-        )

@@ -7,12 +7,13 @@ import ast
 import json
 import math
 import re
+import unicodedata
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
 from exlkit.generation.options import Options
-from exlkit.util.errors import RequestError, short_repr
+from exlkit.util.errors import RequestError, errors_as, short_repr
 from exlkit.util.keywords import TEXT, ValueType, keyword_fields
 
 VALUE_TYPES: dict[str, ValueType] = {
@@ -26,10 +27,11 @@ _MISSING = ("", "nan", "na", "n/a", "<na>", "none", "null")
 # Those of the above that nobody means as text.
 _MISSING_TEXT = ("NaN", "nan", "NA", "<NA>")
 # Three digits after the mark may be decimals or thousands, depending on the writer's country.
-_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([.,' \xa0\u202f]\d{3})+")
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([.,' ])\d{3}(\1\d{3})*")
 # Excel shows a number from here on with an exponent, and saves only the digits that it shows.
 _ROUNDED_BY_EXCEL = 10**11
 _EXACT_IN_A_FLOAT = 2**53
+_MAX_EXPONENT = 30  # no option is larger, and 1e999999999 would take minutes to expand
 # Python would join the items of ['a' 'b'], which is how NumPy prints an array, into one string.
 _NUMPY_ARRAY = re.compile(r"""\[\s*(?:'[^']*'|"[^"]*")\s+['"]""")
 
@@ -63,7 +65,7 @@ def read_option(
         return _read_text(name, value)
     if isinstance(value, float) and value.is_integer():
         value = int(value)  # pandas turns a column of token ids with gaps into floats
-    return _checked(name, value, value)
+    return _checked(name, value)
 
 
 def is_missing(value: Any) -> bool:
@@ -93,7 +95,8 @@ def read_container(name: str, text: str) -> list[Any] | dict[Any, Any] | None:
 
 def _read_scalar(name: str, value: str | float, decimal_comma: bool) -> Any:
     """Read a switch or a number."""
-    text = str(value).strip().lower()
+    # NFKC turns full-width digits and the various spaces into the usual ones.
+    text = unicodedata.normalize("NFKC", str(value)).strip().lower()
     if text in _MISSING:
         return None
     parse = VALUE_TYPES[name].parse
@@ -101,36 +104,48 @@ def _read_scalar(name: str, value: str | float, decimal_comma: bool) -> Any:
         if text not in _TRUE + _FALSE:
             raise _invalid(name, value)
         return text in _TRUE
+    if parse is int:
+        return _checked(name, _whole_number(name, text, value))
+    if _THOUSANDS.fullmatch(text) and "," in text and not decimal_comma:
+        raise _ambiguous_mark(name, value)
+    number = _decimal(name, text.removesuffix("%"), value)
+    return _checked(name, float(number / 100 if text.endswith("%") else number))
 
-    is_whole = parse is int
-    if isinstance(value, str) and _THOUSANDS.fullmatch(text):
-        has_foreign_mark = "," in text and not decimal_comma
-        if is_whole or has_foreign_mark:
-            raise RequestError(
-                f"{name} is {short_repr(value)}, where the mark may set off thousands or decimals. "
-                "Write it without a thousands separator, and with a point before any decimals."
-            )
+
+def _whole_number(name: str, text: str, as_written: str | float) -> int:
+    if isinstance(as_written, str) and _THOUSANDS.fullmatch(text):
+        # 1,024 can only be a thousand and more, but 1,000 may also be one.
+        if re.fullmatch(r"[+-]?\d+[.,]000", text):
+            raise _ambiguous_mark(name, as_written)
+        text = re.sub(r"[.,' ]", "", text)
+    number = _decimal(name, text, as_written)
+    if number != number.to_integral_value():
+        raise _invalid(name, as_written)
+    was_a_float = not text.lstrip("+-").isdecimal()
+    exact_below = _ROUNDED_BY_EXCEL if "e" in text else _EXACT_IN_A_FLOAT
+    if was_a_float and abs(number) >= exact_below:
+        raise RequestError(
+            f"{name} is {short_repr(as_written)}, which has lost its last digits. "
+            "Save that column as text or as whole numbers."
+        )
+    return int(number)
+
+
+def _decimal(name: str, text: str, as_written: str | float) -> Decimal:
     try:
-        number = Decimal(text.removesuffix("%").replace(",", "."))
-        if text.endswith("%") and not is_whole:
-            number /= 100
-    except (InvalidOperation, ArithmeticError):
-        raise _invalid(name, value) from None
-    if not number.is_finite() or number.adjusted() > 30:
-        raise _invalid(name, value)
-    if not is_whole:
-        return _checked(name, float(number), value)
+        number = Decimal(text.replace(",", "."))
+    except InvalidOperation:
+        raise _invalid(name, as_written) from None
+    if not number.is_finite() or number.adjusted() > _MAX_EXPONENT:
+        raise _invalid(name, as_written)
+    return number
 
-    if text.endswith("%") or number != number.to_integral_value():
-        raise _invalid(name, value)
-    if not text.lstrip("+-").isdecimal():
-        exact_below = _ROUNDED_BY_EXCEL if "e" in text else _EXACT_IN_A_FLOAT
-        if abs(number) >= exact_below:
-            raise RequestError(
-                f"{name} is {short_repr(value)}, which has lost its last digits. "
-                "Save that column as text or as whole numbers."
-            )
-    return _checked(name, int(number), value)
+
+def _ambiguous_mark(name: str, as_written: Any) -> RequestError:
+    return RequestError(
+        f"{name} is {short_repr(as_written)}, where the mark may set off thousands or decimals. "
+        "Write it without a thousands separator, and with a point before any decimals."
+    )
 
 
 def _read_text(name: str, text: str) -> Any:
@@ -150,17 +165,15 @@ def _read_text(name: str, text: str) -> Any:
         )
     if value_type.repeats and value_type.parse is not None:
         try:
-            return _checked(name, [value_type.parse(text)], text)
-        except ValueError:
+            return value_type.accept([value_type.parse(text)])
+        except (ValueError, OverflowError):
             raise _invalid(name, text) from None
-    return _checked(name, text, text)
+    return _checked(name, text)
 
 
-def _checked(name: str, value: Any, as_written: Any) -> Any:
-    try:
-        return VALUE_TYPES[name].accept(value)
-    except (ValueError, OverflowError):
-        raise _invalid(name, as_written) from None
+def _checked(name: str, value: Any) -> Any:
+    with errors_as(RequestError):
+        return VALUE_TYPES[name].check(name, value)
 
 
 def _invalid(name: str, as_written: Any) -> RequestError:

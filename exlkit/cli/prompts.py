@@ -2,15 +2,17 @@
 
 import argparse
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from exlkit.chat.messages import join_content
-from exlkit.cli import file_values, flags
+from exlkit.cli import file_values, flags, stdin
 from exlkit.generation.options import Options
 from exlkit.generation.prompts import Prompt
 from exlkit.loading.settings import Settings
 from exlkit.model import Model
-from exlkit.util.errors import RequestError
+from exlkit.util.errors import ExlkitError, RequestError
+from exlkit.util.files import read_text
 from exlkit.util.keywords import integer
 
 
@@ -43,6 +45,48 @@ def add_arguments(parser: argparse.ArgumentParser, can_be_raw: bool = True) -> N
     flags.add_keywords(parser, "loading", Settings)
 
 
+def add_file_argument(parser: argparse.ArgumentParser, summary: str) -> None:
+    parser.add_argument(
+        *("-f", "--file"),
+        dest="files",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help=f"{summary}; - is stdin; may be repeated",
+    )
+
+
+def read_files(names: Sequence[str]) -> list[tuple[str, str]]:
+    """Return the name and the text of each file of -f."""
+    files = []
+    for name in names:
+        if name == "-":
+            files.append(("stdin", checked_file_text("stdin", stdin.read_all())))
+        else:
+            files.append((as_utf8(name), checked_file_text(name, read_text(Path(name)))))
+    return files
+
+
+def checked_file_text(name: str, text: str) -> str:
+    """Return a file's text, or raise if it is not worth showing to a model."""
+    if not text.strip():
+        raise ExlkitError(f"{name} is empty.")
+    if "\0" in text or text.startswith("%PDF-"):
+        raise ExlkitError(f"{name} is not a text file. Convert it to plain text first.")
+    return text
+
+
+def with_files(text: str, files: Sequence[tuple[str, str]]) -> str:
+    """Return a message in which the files come before the text. Several files get their names."""
+    paragraphs = []
+    for name, file_text in files:
+        heading = f"{name}:\n" if len(files) > 1 else ""
+        paragraphs.append(heading + file_text.removesuffix("\n"))
+    if text:
+        paragraphs.append(text)
+    return "\n\n".join(paragraphs)
+
+
 def _system_text(argument: str) -> str:
     file_values.warn_if_system_names_file(argument, "--system-file")
     return as_utf8(argument)
@@ -59,6 +103,19 @@ def check_raw(values: Mapping[str, Any]) -> None:
         raise RequestError("A system message needs the chat template, so it cannot go with --raw.")
 
 
+def check_options(model: Model, options: Mapping[str, Any], values: Mapping[str, Any]) -> None:
+    """Raise now for options that this model would refuse with any prompt, such as a bad regex."""
+    model.stream(as_prompt(model, "?", values), **options).cancel()
+
+
+def is_chat(model: Model, values: Mapping[str, Any], images: Sequence[Any]) -> bool:
+    """Return whether text goes through the chat template."""
+    if values.get("raw"):
+        return False
+    needs_template = values.get("system") is not None or bool(images)
+    return needs_template or model.info.chat_template is not None
+
+
 def as_prompt(
     model: Model, text: str, values: Mapping[str, Any], images: Sequence[Any] = ()
 ) -> Prompt:
@@ -67,10 +124,7 @@ def as_prompt(
     system = values.get("system")
     if images and values.get("raw"):
         raise RequestError("An image needs the chat template, so it cannot go with --raw.")
-    if values.get("raw"):
-        return text
-    needs_template = system is not None or bool(images)
-    if model.info.chat_template is None and not needs_template:
+    if not is_chat(model, values, images):
         return text
     messages = [user_message(text, images)]
     if system is not None:

@@ -133,6 +133,16 @@ def refuse_placeholder(path: Path, start: bytes) -> None:
         raise ExlkitError(f"{path} is a web page saved in place of the file. Download it again.")
 
 
+def read_json(path: Path, limit: int, remedy: str) -> Any:
+    """Return the value in a JSON file. `remedy` ends the message of a syntax error."""
+    data = read_bytes(path, limit)
+    refuse_placeholder(path, data[:100])
+    try:
+        return json.loads(decode_text(data, str(path)))
+    except (ValueError, RecursionError) as error:
+        raise ExlkitError(f"{path} is not valid JSON: {error}. {remedy}") from None
+
+
 @dataclass(frozen=True, slots=True)
 class JsonObject:
     """A JSON object that remembers its file, so that a bad value's error can name both.
@@ -146,14 +156,7 @@ class JsonObject:
     @classmethod
     def read(cls, path: Path, limit: int = MAX_CONFIG_BYTES) -> "JsonObject":
         """Parse a file that must hold one JSON object."""
-        data = read_bytes(path, limit)
-        refuse_placeholder(path, data[:100])
-        try:
-            values = json.loads(decode_text(data, str(path)))
-        except (ValueError, RecursionError) as error:
-            raise ExlkitError(
-                f"{path} is not valid JSON: {error}. Mend it or download it again."
-            ) from None
+        values = read_json(path, limit, remedy="Mend it or download it again.")
         if not isinstance(values, dict):
             raise ExlkitError(f"{path} should hold a JSON object, but holds {short_repr(values)}.")
         return cls(str(path), values)

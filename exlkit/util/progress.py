@@ -4,11 +4,16 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    import rich.progress
 
 T = TypeVar("T")
 
 _REDRAW_SECONDS = 0.1
+# Work that ends sooner than this would only make a bar flash.
+_SECONDS_BEFORE_BAR = 0.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,12 +56,8 @@ def tracked(
 
 
 def _under_bar(items: Iterable[T], description: str, total: int | None) -> Iterator[T]:
-    from rich.console import Console
-    from rich.progress import Progress as Bar
-
     # It is redrawn between items, since a thread would disturb whatever is being timed.
-    bar = Bar(console=Console(stderr=True), transient=True, auto_refresh=False)
-    with bar:
+    with _new_bar() as bar:
         task = bar.add_task(description, total=total)
         last_drawn = 0.0
         for done, item in enumerate(items):
@@ -65,6 +66,33 @@ def _under_bar(items: Iterable[T], description: str, total: int | None) -> Itera
                 bar.update(task, completed=done, refresh=True)
                 last_drawn = now
             yield item
+
+
+def wait_under_bar(
+    description: str, wait: Callable[[float], bool], read_progress: Callable[[], Progress]
+) -> None:
+    """Draw a bar for another thread's work until `wait(seconds)` returns true.
+
+    It returns at once if stderr is no terminal.
+    """
+    if not stderr_is_terminal() or wait(_SECONDS_BEFORE_BAR):
+        return
+    with _new_bar() as bar:
+        task = bar.add_task(description, total=None)
+        while True:
+            progress = read_progress()
+            bar.update(task, completed=progress.done, total=progress.total or None, refresh=True)
+            if wait(_REDRAW_SECONDS):
+                return
+
+
+def _new_bar() -> "rich.progress.Progress":
+    # Imported here, so that a program that draws no bar does not pay for it.
+    import rich.console
+    import rich.progress
+
+    console = rich.console.Console(stderr=True)
+    return rich.progress.Progress(console=console, transient=True, auto_refresh=False)
 
 
 def stderr_is_terminal() -> bool:

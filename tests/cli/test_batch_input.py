@@ -46,6 +46,8 @@ def requests_of(tmp_path):
         ("max_tokens", 12.0, 12),
         ("max_tokens", " 12,0 ", 12),
         ("max_tokens", "1E+03", 1000),
+        ("max_tokens", "1,024", 1024),
+        ("max_tokens", "1\xa0000", 1000),
         ("max_tokens", math.nan, None),
         ("max_tokens", "<NA>", None),
         ("seed", "9223372036854775807", 2**63 - 1),

@@ -170,6 +170,9 @@ def test_a_config_may_name_files_beside_it(tmp_path):
     config = tmp_path / "c.toml"
     config.write_text('schema = "s.json"\nsystem-file = "system.txt"')
     assert read_config(config) == {"schema": '{"const": 7}', "system": "Be brief."}
+    (tmp_path / "poet").mkdir()
+    config.write_text('lora = { poet = "poet", hub = "OWNER/NAME" }')
+    assert read_config(config) == {"lora": {"poet": str(tmp_path / "poet"), "hub": "OWNER/NAME"}}
     config.write_text('grammar = "g.gbnf"')
     assert read_config(config) == {"grammar": 'root ::= "a"'}
 
@@ -194,3 +197,37 @@ def test_a_system_message_comes_from_a_file_only_when_asked(tmp_path, model, cap
             json.loads(stdout)["prompt_token_ids"]
         ).replace("\nuser", "user")
         assert ("use --system-file" in stderr) == (flag == "--system")
+
+
+def test_files_come_before_the_prompt(result_of, model, tmp_path):
+    (tmp_path / "notes.txt").write_text("Notes\n")
+
+    def prompt(*arguments):
+        result = result_of("-m", GPTQ, *SHORT, "-f", tmp_path / "notes.txt", *arguments)
+        return model.tokenizer.decode(result["prompt_token_ids"])
+
+    assert prompt("Why?") == "user\nNotes\n\nWhy?\nassistant\n"
+    assert prompt() == "user\nNotes\nassistant\n"
+    assert prompt("--raw", "more") == "Notes\nmore"
+
+
+def test_piped_text_is_named_but_neither_read_nor_waited_for(monkeypatch, capsys, model):
+    reader, writer = os.pipe()
+    command = ["generate", "-m", str(GPTQ), "--json", *SHORT, "Hi"]
+    with os.fdopen(reader) as stdin:
+        monkeypatch.setattr("sys.stdin", stdin)
+        assert main([*command, "-q"]) == 0 and capsys.readouterr().err == ""
+        os.write(writer, b"Notes")
+        assert main([*command, "-q"]) == 0 and "Add -f -" in capsys.readouterr().err
+        os.close(writer)
+        assert main([*command, "-f", "-"]) == 0
+    stdout, stderr = capsys.readouterr()
+    assert "Notes\n\nHi" in model.tokenizer.decode(json.loads(stdout)["prompt_token_ids"])
+    assert "-f -" not in stderr
+
+
+def test_logprobs_are_printed(capsys, model):
+    assert main(["generate", "-q", "-m", str(GPTQ), *SHORT, "--logprobs", "2", "--raw", "Hi"]) == 0
+    printed = [float(line.split()[0]) for line in capsys.readouterr().err.splitlines()]
+    wanted = model.generate("Hi", max_tokens=8, seed=0, logprobs=2).logprobs
+    assert printed == pytest.approx([position.logprob for position in wanted], abs=1e-4)

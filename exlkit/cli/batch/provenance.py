@@ -42,7 +42,9 @@ def describe_run(values: Mapping[str, Any]) -> dict[str, Any]:
     template = changed.get("chat_template")
     if template is not None and os.path.isfile(template):  # noqa: PTH113 (it may be long text)
         changed["chat_template"] = read_text(Path(template))
-    description = {"model": _model_name(values.get("model"))}
+    if "lora" in changed:
+        changed["lora"] = _full_location(changed["lora"])
+    description = {"model": _full_location(values.get("model"))}
     return description | {name: _abridged(value) for name, value in changed.items()}
 
 
@@ -55,10 +57,12 @@ def differences(recorded: Mapping[str, Any], current: Mapping[str, Any]) -> list
     ]
 
 
-def _model_name(model: str | None) -> str | None:
+def _full_location(model: Any) -> Any:
     """Return a folder's full path, which is the same from any working folder, or the hub name."""
     if model is None:
         return None
+    if isinstance(model, Mapping):
+        return {name: _full_location(adapter) for name, adapter in model.items()}
     folder = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's raises for an unknown user)
     return str(folder.resolve()) if os.path.isdir(folder) else model  # noqa: PTH112
 

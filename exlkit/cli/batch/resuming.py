@@ -8,13 +8,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from exlkit.cli import flags
+from exlkit.cli import flags, prompts
 from exlkit.cli.batch import provenance
 from exlkit.cli.batch.input_file import InputFile
 from exlkit.cli.batch.output_file import OutputFile, open_output
 from exlkit.cli.batch.records import Record
 from exlkit.cli.batch.rows import Row
 from exlkit.cli.batch.runner import Runner
+from exlkit.generation.options import Options
 from exlkit.loading.settings import Settings
 from exlkit.model import load
 from exlkit.util.errors import ExlkitError
@@ -126,9 +127,9 @@ class Batch:
     def _runner(self) -> Runner:
         settings = flags.pick(self._values, Settings)
         model = self._resources.enter_context(load(self._values.get("model"), **settings))
-        runner = Runner(model, self._values, self._source.path.parent, self._arguments.batch_size)
-        runner.check_options()
-        return runner
+        # A mistake in the flags would otherwise be recorded against every row.
+        prompts.check_options(model, flags.pick(self._values, Options), self._values)
+        return Runner(model, self._values, self._source.path.parent, self._arguments.batch_size)
 
     def _report(self, output: OutputFile) -> None:
         """Say what the file holds now, by reading it."""

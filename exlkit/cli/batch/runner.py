@@ -5,12 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from exlkit.cli import flags, prompts
 from exlkit.cli.batch.provenance import describe_run
 from exlkit.cli.batch.records import Record, error_record, result_record
 from exlkit.cli.batch.requests import start_request
 from exlkit.cli.batch.rows import Row
-from exlkit.generation.options import Options
 from exlkit.generation.stream import Stream
 from exlkit.model import Model
 from exlkit.util.errors import BackendError, ExlkitError, RequestError
@@ -27,12 +25,6 @@ class Runner:
         self._folder = folder
         self._batch_size = batch_size
         self._run = describe_run(values)
-
-    def check_options(self) -> None:
-        """Raise for a mistake in the flags, which would otherwise be recorded against every row."""
-        options = flags.pick(dict(self._values), Options)
-        prompt = prompts.as_prompt(self._model, "?", self._values)
-        self._model.stream(prompt, **options).cancel()
 
     def records(self, rows: Iterable[Row]) -> Iterator[Record]:
         """Yield each row's record. Only a RequestError is the row's own, and any other raises."""

@@ -1,97 +1,112 @@
-"""Shows a reply as it arrives: as Markdown on a terminal, and as plain text in a pipe."""
+"""Shows a reply in the chat as it arrives: styled on a terminal, and as it is in a pipe."""
 
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-from markdown_it import MarkdownIt
 from rich.console import Console
 from rich.live import Live
-from rich.markdown import Markdown
 from rich.segment import Segment, Segments
+from rich.text import Text
 
+from exlkit.cli.chat.markdown import MarkdownStyler, StyledLine, wrap
 from exlkit.cli.terminal import harmless, write_reply
+from exlkit.generation.results import Chunk
 
-# With HTML on, text such as vector<int> or <think> would vanish.
-_PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
 _REDRAW_SECONDS = 0.05
 
 
 @contextmanager
-def reply_display() -> Iterator[Callable[[str], None]]:
-    """Gives a function that takes each piece of text."""
-    if not sys.stdout.isatty():
+def reply_display(plain: bool) -> Iterator[Callable[[Chunk], None]]:
+    """Give the function that shows each chunk of one reply."""
+    if plain or not sys.stdout.isatty():
         try:
-            yield write_reply
+            yield lambda chunk: write_reply(chunk.text)
         finally:
             print(flush=True)
         return
-    console = Console()
-    with _no_echo(), Live(console=console, auto_refresh=False, transient=True) as live:
-        view = _MarkdownView(console, live)
+    view = MarkdownView(Console())
+    with _no_echo():
         try:
-            yield view.add
+            yield lambda chunk: view.add(chunk.text)
         finally:
             view.finish()
 
 
 @contextmanager
 def _no_echo() -> Iterator[None]:
-    """An echoed key, ^C included, would move the cursor under the text that is being redrawn."""
+    """Stop the terminal echoing keys, which would move the cursor under the line being redrawn."""
     if sys.platform == "win32" or sys.stdin.closed or not sys.stdin.isatty():
         yield
         return
     import termios
+    import tty
 
-    usual = termios.tcgetattr(sys.stdin)
-    termios.tcsetattr(
-        sys.stdin, termios.TCSANOW, [*usual[:3], usual[3] & ~termios.ECHO, *usual[4:]]
-    )
+    previous_modes = termios.tcgetattr(sys.stdin)
+    modes = termios.tcgetattr(sys.stdin)
+    modes[tty.LFLAG] &= ~termios.ECHO
+    termios.tcsetattr(sys.stdin, termios.TCSANOW, modes)
     try:
         yield
     finally:
-        termios.tcsetattr(sys.stdin, termios.TCSANOW, usual)
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, previous_modes)
 
 
-class _MarkdownView:
-    """Finished blocks are printed once. Only the last is redrawn, so long replies scroll."""
+class MarkdownView:
+    """Prints each finished line once, and redraws only the last, so that long replies scroll."""
 
-    def __init__(self, console: Console, live: Live) -> None:
-        self._console, self._live = console, live
-        self._open_text = ""
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._live = Live(console=console, auto_refresh=False, transient=True)
+        self._styler = MarkdownStyler()
+        self._unfinished_line = ""
         self._next_draw = 0.0
 
     def add(self, text: str) -> None:
-        self._open_text += text.replace("\r", "")
-        if (began := time.monotonic()) < self._next_draw:
+        self._unfinished_line += text
+        began = time.monotonic()
+        if began < self._next_draw:
             return
-        *whole_lines, last_line = self._open_text.split("\n")
-        # A line still being written may yet turn out to belong to the block before it.
-        blocks = _PARSER.parse("\n".join(whole_lines))
-        if start := max((one.map[0] for one in blocks if one.level == 0 and one.map), default=0):
-            self._open_text = "\n".join([*whole_lines[start:], last_line])
-            if finished := self._lines("\n".join(whole_lines[:start])):
-                self._console.print(_joined([*finished, []]), end="")
-        visible = self._lines(self._open_text)[-max(1, self._console.height - 2) :]
-        self._live.update(_joined(visible), refresh=True)
-        # Drawing holds the GIL, so it gets a tenth of the time at most.
+        finished = self._take_whole_lines()
+        self._live.update(self._preview())
+        self._live.start()
+        if finished:
+            self._print(finished)
+        else:
+            self._live.refresh()
+        # Drawing holds the GIL, which the engine needs, so it gets a tenth of the time at most.
         self._next_draw = began + max(_REDRAW_SECONDS, 10 * (time.monotonic() - began))
 
     def finish(self) -> None:
         self._live.update("")
         self._live.stop()
-        self._console.print(_joined(self._lines(self._open_text)), end="")
+        if self._unfinished_line and not self._unfinished_line.endswith("\n"):
+            self._unfinished_line += "\n"
+        self._print([*self._take_whole_lines(), *self._styler.end_table(self._console.width)])
 
-    def _lines(self, text: str) -> list[list[Segment]]:
-        markdown = Markdown("", hyperlinks=False)
-        markdown.parsed = _PARSER.parse(harmless(text))
-        lines = self._console.render_lines(markdown, pad=False)
-        while lines and not any(segment.text for segment in lines[0]):
-            del lines[0]
-        # Once more, because Markdown can spell a control character: %1b in a link.
-        return [[Segment(harmless(one.text), one.style) for one in line] for line in lines]
+    def _take_whole_lines(self) -> list[StyledLine]:
+        *lines, self._unfinished_line = self._unfinished_line.split("\n")
+        width = self._console.width
+        return [styled for line in lines for styled in self._styler.add_line(harmless(line), width)]
 
+    def _preview(self) -> Text:
+        """Return as much of the unfinished text as the screen has rows for."""
+        width = self._console.width
+        rows: list[Text] = []
+        for line in self._styler.preview(harmless(self._unfinished_line)):
+            for row in wrap(line, width):
+                rows += row.wrap(self._console, width, overflow="fold")
+        visible_rows = max(1, self._console.height - 2)
+        return Text("\n").join(rows[-visible_rows:])
 
-def _joined(lines: list[list[Segment]]) -> Segments:
-    return Segments(segment for line in lines for segment in (*line, Segment.line()))
+    def _print(self, lines: Iterable[StyledLine]) -> None:
+        # As segments, because rich would wrap a Text again and turn its tabs into spaces.
+        segments: list[Segment] = []
+        for line in lines:
+            for row in wrap(line, self._console.width):
+                segments += Segment.apply_style(
+                    row.render(self._console), self._console.get_style(row.style)
+                )
+                segments.append(Segment.line())
+        self._console.print(Segments(segments), crop=False)

@@ -1,0 +1,82 @@
+"""A chat in progress: it sends messages to the model, and shows and keeps the replies."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from exlkit.cli import prompts
+from exlkit.cli.chat.conversation import Conversation, Message
+from exlkit.cli.chat.display import reply_display
+from exlkit.cli.terminal import follow, note, print_logprobs
+from exlkit.generation.results import Result
+from exlkit.model import Model
+from exlkit.util.errors import PromptTooLongError
+
+# Old turns are dropped so that a reply has this much room, or a quarter of the context.
+_REPLY_TOKENS = 1024
+
+
+@dataclass(slots=True, kw_only=True)
+class Session:
+    model: Model
+    options: dict[str, Any]
+    conversation: Conversation
+    plain: bool
+    quiet: bool
+    show_progress: bool
+    # What will go with the next message: images as data URLs, and files as names with their text.
+    images: list[str] = field(default_factory=list)
+    files: list[tuple[str, str]] = field(default_factory=list)
+
+    def send(self, text: str) -> None:
+        """Add a user's message, with whatever is attached, and answer it."""
+        message = prompts.user_message(prompts.with_files(text, self.files), self.images)
+        try:
+            self.answer([*self.conversation.turns, message])
+        except PromptTooLongError:
+            # They would make every later message too long as well.
+            if self.images or self.files:
+                note("What you attached was removed.")
+            self.drop_attachments()
+            raise
+        self.drop_attachments()
+
+    def drop_attachments(self) -> None:
+        self.images = []
+        self.files = []
+
+    def answer(self, turns: list[Message]) -> None:
+        """Make these turns and their reply the conversation. On an error it stays as it was."""
+        result = self._generate(turns, self.options)
+        self.conversation.turns = [*turns, {"role": "assistant", "content": result.text}]
+        self._report(result)
+
+    def _generate(self, turns: list[Message], options: dict[str, Any]) -> Result:
+        messages = self.conversation.with_system(turns)
+        fitting_messages = self._fitted(messages, options)
+        stream = self.model.stream(fitting_messages, **options)
+        dropped_count = len(messages) - len(fitting_messages)
+        newly_dropped = dropped_count - self.conversation.dropped_count
+        if newly_dropped > 0:
+            note(f"The context is full, so the oldest {newly_dropped} messages were dropped.")
+        with reply_display(self.plain) as show:
+            result = follow(stream, show, self.show_progress)
+        self.conversation.dropped_count = dropped_count
+        return result
+
+    def _fitted(self, messages: list[Message], options: dict[str, Any]) -> list[Message]:
+        """Return the messages without the oldest turns that leave no room for a reply."""
+        reply_tokens = min(options.get("max_tokens", _REPLY_TOKENS), self.model.info.context // 4)
+        try:
+            return self.model.fit(messages, reply_tokens=max(reply_tokens, 1), **options)
+        except PromptTooLongError:
+            # The last turn alone leaves less room than that, but a shorter reply may still fit.
+            return self.model.fit(messages, reply_tokens=1, **options)
+
+    def _report(self, result: Result) -> None:
+        print_logprobs(result, self.model.tokenizer)
+        if self.quiet:
+            return
+        summary = str(result.metrics)
+        if result.finish_reason != "eos":
+            summary += f" | {prompts.describe_ending(result.finish_reason)}"
+        note(summary + "\n")

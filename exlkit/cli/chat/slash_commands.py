@@ -1,0 +1,267 @@
+"""The commands that a user types in a chat, such as /save."""
+
+import base64
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from exlkit.chat.messages import image_sources
+from exlkit.cli import file_values, prompts
+from exlkit.cli.chat.conversation import Conversation, Message
+from exlkit.cli.chat.editor import edit_text
+from exlkit.cli.chat.session import Session
+from exlkit.cli.chat.transcript import count_of_messages, describe_message, text_of
+from exlkit.cli.option_values import VALUE_TYPES, read_option
+from exlkit.cli.terminal import note, write_reply
+from exlkit.generation.options import CONSTRAINTS
+from exlkit.util.errors import ExlkitError, did_you_mean, short_repr
+from exlkit.util.files import read_bytes, read_text
+from exlkit.vision.images import open_image
+
+SETTABLE_NAMES = ["system", "system_file", *VALUE_TYPES]
+
+_KEYS_HELP = """\
+Ctrl-C ends a reply, Alt-Enter starts a new line, and Tab completes a command or a path.
+Begin a message with // to send a /."""
+_RECAP_CHARACTERS = 400
+
+
+@dataclass(frozen=True, slots=True)
+class Command:
+    argument: str  # how /help names what follows the command; empty if nothing may
+    summary: str
+    run: Callable[..., None]
+
+
+class SlashCommands:
+    """Carries out commands on a session."""
+
+    def __init__(self, session: Session, is_interactive: bool) -> None:
+        self._session = session
+        self._is_interactive = is_interactive
+        # The chat that /reset or /load replaced, and the turns with which the new one began.
+        self._replaced: Conversation | None = None
+        self._turns_after_switch: list[Message] = []
+        self._warned_about: Path | None = None
+        self._unsent_edit: str | None = None
+        self.commands = {
+            "/help": Command("", "show this", self._help),
+            "/retry": Command("", "answer the last message again", self._retry),
+            "/undo": Command("", "take back the last message, /reset or /load", self._undo),
+            "/edit": Command(
+                "[new|reply]", "edit your last message, a new one, or the reply", self._edit
+            ),
+            "/history": Command("", "show the conversation", self._history),
+            "/reset": Command("", "forget it, but keep the system message", self._reset),
+            "/set": Command("[NAME [VALUE]]", "change, unset or list options", self._set),
+            "/file": Command("FILE", "put a file's text in the next message", self._attach_file),
+            "/image": Command("FILE", "put a picture in the next message", self._attach_image),
+            "/save": Command("FILE", "write the conversation as JSON", self._save),
+            "/load": Command("FILE", "go on from a saved one", self._load),
+            "/quit": Command("", "leave (or Ctrl-D)", self._quit),
+        }
+
+    def handle(self, line: str) -> None:
+        """Run a command, or send any other line as a message. /quit raises EOFError."""
+        is_command = line.startswith("/") and not line.startswith("//") and "\n" not in line.strip()
+        if not is_command:
+            if line.strip():
+                self._send(line[1:] if line.startswith("//") else line)
+            return
+        name, _, argument = line.strip().partition(" ")
+        command = self.commands.get("/quit" if name == "/exit" else name)
+        if command is None:
+            raise ExlkitError(f"There is no command {name}. {did_you_mean(name, self.commands)}")
+        if name != "/load":
+            self._warned_about = None
+        if command.argument:
+            command.run(argument.strip())
+        elif argument:
+            raise ExlkitError(f"{name} takes nothing after it.")
+        else:
+            command.run()
+
+    def _send(self, text: str) -> None:
+        self._warned_about = None
+        self._session.send(text)
+        self._unsent_edit = None
+
+    def _help(self) -> None:
+        for name, command in self.commands.items():
+            note(f"{name + ' ' + command.argument:<21}{command.summary}")
+        note(_KEYS_HELP)
+
+    def _quit(self) -> None:
+        raise EOFError
+
+    def _retry(self) -> None:
+        conversation = self._session.conversation
+        index = conversation.last_index_of("user", "tool")
+        if index is None:
+            raise ExlkitError("There is no message to answer again.")
+        self._session.answer(conversation.turns[: index + 1])
+
+    def _undo(self) -> None:
+        session = self._session
+        if session.images or session.files:
+            session.drop_attachments()
+            note("Removed what you attached.")
+            return
+        if self._replaced is not None and self._is_just_switched():
+            session.conversation = self._replaced
+            self._replaced = None
+            note(f"Back in the chat of {count_of_messages(len(session.conversation.turns))}.")
+            return
+        conversation = session.conversation
+        index = conversation.last_index_of("user")
+        if index is None:
+            raise ExlkitError("There is no message to take back.")
+        note(f"Took back {short_repr(text_of(conversation.turns[index]))} and its reply.")
+        conversation.turns = conversation.turns[:index]
+        conversation.dropped_count = 0  # the next reply counts them again
+
+    def _edit(self, target: str) -> None:
+        if target not in ("", "new", "reply"):
+            raise ExlkitError("Type /edit for your last message, /edit new, or /edit reply.")
+        if target == "reply":
+            self._edit_reply()
+            return
+        conversation = self._session.conversation
+        index = None if target == "new" else conversation.last_index_of("user")
+        old_text = "" if index is None else text_of(conversation.turns[index])
+        text = edit_text(self._unsent_edit or old_text)
+        self._unsent_edit = None
+        if not text.strip() or text == old_text:
+            note("The message is empty or unchanged, so nothing was sent.")
+            return
+        self._unsent_edit = text  # if it cannot be answered, the next /edit opens it again
+        if index is None:
+            self._send(text)
+        else:
+            images = image_sources([conversation.turns[index]])
+            message = conversation.turns[index] | prompts.user_message(text, images)
+            self._session.answer([*conversation.turns[:index], message])
+        self._unsent_edit = None
+
+    def _edit_reply(self) -> None:
+        conversation = self._session.conversation
+        if not conversation.turns or conversation.turns[-1]["role"] != "assistant":
+            raise ExlkitError("There is no reply to edit.")
+        *earlier, reply = conversation.turns
+        conversation.turns = [*earlier, reply | {"content": edit_text(text_of(reply))}]
+        note("The reply is now as you left it.")
+
+    def _history(self) -> None:
+        conversation = self._session.conversation
+        for message in conversation.with_system(conversation.turns):
+            write_reply(describe_message(message) + "\n\n")
+        summary = f"The conversation has {count_of_messages(len(conversation.turns))}."
+        if conversation.dropped_count:
+            summary += f" The oldest {conversation.dropped_count} no longer fit the context."
+        note(summary)
+
+    def _reset(self) -> None:
+        self._session.drop_attachments()
+        self._switch_to(Conversation(self._session.conversation.system))
+        note("The conversation is empty.")
+
+    def _switch_to(self, conversation: Conversation) -> None:
+        # After two switches in a row, /undo still finds the chat that came before both.
+        if self._replaced is None or not self._is_just_switched():
+            self._replaced = self._session.conversation
+        self._session.conversation = conversation
+        self._turns_after_switch = conversation.turns
+
+    def _is_just_switched(self) -> bool:
+        return self._session.conversation.turns is self._turns_after_switch
+
+    def _set(self, argument: str) -> None:
+        session = self._session
+        name, _, text = argument.partition(" ")
+        name = name.replace("-", "_")
+        text = text.strip()
+        if name == "system":
+            file_values.warn_if_system_names_file(text, "/set system_file")
+            session.conversation.system = text or None
+        elif name == "system_file":
+            path = _path_argument("/set system_file", text)
+            session.conversation.system = file_values.read_system_file(str(path))
+        elif name in VALUE_TYPES:
+            self._set_option(name, text)
+        elif name:
+            hint = did_you_mean(name, SETTABLE_NAMES)
+            raise ExlkitError(f"There is no option named {name}. {hint}")
+        values = {"system": session.conversation.system, **session.model.info.sampling_defaults}
+        values |= session.options
+        listed = (
+            f"{key} {short_repr(value)}" for key, value in values.items() if value is not None
+        )
+        note(", ".join(listed))
+
+    def _set_option(self, name: str, text: str) -> None:
+        if text and file_values.may_name_file(VALUE_TYPES[name]):
+            text = file_values.text_or_file(VALUE_TYPES[name], text)
+        value = read_option(name, text)
+        replaced = CONSTRAINTS if name in CONSTRAINTS and value is not None else (name,)
+        options = {key: old for key, old in self._session.options.items() if key not in replaced}
+        if value is not None:
+            options[name] = value
+        prompts.check_options(self._session.model, options, {})
+        self._session.options = options
+
+    def _attach_file(self, argument: str) -> None:
+        path = _path_argument("/file", argument)
+        text = prompts.checked_file_text(str(path), read_text(path))
+        self._session.files.append((path.name, text))
+        note(f"{path.name} ({len(text):,} characters) will go with your next message.")
+
+    def _attach_image(self, argument: str) -> None:
+        path = _path_argument("/image", argument)
+        if not self._session.model.info.takes_images:
+            raise ExlkitError("This model reads only text.")
+        image = open_image(path)
+        # As a data URL, so that a saved chat outlives the file.
+        encoded = base64.b64encode(read_bytes(path)).decode()
+        self._session.images.append(f"data:image/*;base64,{encoded}")
+        note(f"{path.name} ({image.width} x {image.height}) will go with your next message.")
+
+    def _save(self, argument: str) -> None:
+        conversation = self._session.conversation
+        if not argument and conversation.path is not None:
+            conversation.save(conversation.path)
+        else:
+            conversation.save(_path_argument("/save", argument))
+        note(f"Saved {count_of_messages(len(conversation.turns))}.")
+
+    def _load(self, argument: str) -> None:
+        path = _path_argument("/load", argument)
+        loaded = Conversation.load(path)
+        if self._session.conversation.is_unsaved and path != self._warned_about:
+            warning = "warning: This chat is unsaved, and /load drops it."
+            if self._is_interactive:
+                self._warned_about = path
+                note(f"{warning} Use /save first, or repeat the /load.", dim=False)
+                return
+            note(warning, dim=False)  # a script cannot answer, so it goes on
+        self._warned_about = None
+        self._switch_to(loaded)
+        show_where_it_stood(loaded)
+
+
+def show_where_it_stood(conversation: Conversation) -> None:
+    """Say how long a loaded chat is, and show its last exchange."""
+    note(f"Loaded {count_of_messages(len(conversation.turns))}.")
+    for message in conversation.turns[-2:]:
+        note(describe_message(message, _RECAP_CHARACTERS))
+
+
+def _path_argument(command: str, argument: str) -> Path:
+    """Return the path that was typed, or that a terminal pasted for a file dropped on it."""
+    if not argument or "\0" in argument:
+        raise ExlkitError(f"{command} needs a file, as in {command} FILE.")
+    if len(argument) > 1 and argument[0] == argument[-1] and argument[0] in "\"'":
+        argument = argument[1:-1]
+    elif os.sep == "/":
+        argument = argument.replace("\\ ", " ")
+    return Path(os.path.expanduser(argument))  # noqa: PTH111 (Path's raises for an unknown user)
