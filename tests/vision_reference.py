@@ -25,12 +25,10 @@ ADDED = [
     *TILES,
 ]
 IMAGE = 512
-TEXT = reference.TINY | {
-    "vocab_size": 576,
-    "max_position_embeddings": 1024,
-    # Larger random weights amplify the rounding of activations to 8 bits up to the tolerance.
-    "initializer_range": 0.03,
-}
+TEXT = reference.TINY | {"vocab_size": 576, "max_position_embeddings": 1024}
+# The deviation of the random weights. With large ones attention is sharp, so that a wrong position
+# shows. They also amplify the rounding of activations to 8 bits, so quantised models are flat.
+SHARP, FLAT = 0.08, 0.03
 CLIP = {
     "hidden_size": 32,
     "intermediate_size": 64,
@@ -112,8 +110,10 @@ def _parts(kind):
 
 
 class Reference:
-    def __init__(self, folder, kind):
-        self.kind, (values, self.images, self.extra) = kind, _parts(kind)
+    def __init__(self, folder, kind, deviation=FLAT):
+        self.kind = kind
+        values, self.images, self.extra = _parts(kind)
+        values["text_config"]["initializer_range"] = deviation
         torch.manual_seed(0)
         config = transformers.AutoConfig.for_model(kind, **values)
         model = transformers.AutoModelForImageTextToText.from_config(config)

@@ -7,10 +7,20 @@ import sys
 import numpy as np
 import openai
 import pytest
-from helpers import ROOT, copy_of, edit_json, edit_tensors, read_json, run_cli, run_script
+import torch
+from helpers import (
+    ROOT,
+    copy_of,
+    edit_json,
+    edit_tensors,
+    read_json,
+    relative_error,
+    run_cli,
+    run_script,
+)
 from PIL import Image, ImageDraw
 from servers import serving
-from vision_reference import IMAGE, KINDS, Reference, chat, picture
+from vision_reference import IMAGE, KINDS, SHARP, Reference, chat, picture
 
 import exlkit
 from exlkit import ExlkitError
@@ -20,6 +30,7 @@ from exlkit.util.files import JsonObject
 from exlkit.vision.images import open_image
 from exlkit.vision.tower import Tower
 
+FLOAT_TOLERANCE = 0.001
 SHORT = {"max_tokens": 6, "temperature": 0}
 
 
@@ -54,17 +65,45 @@ def seeing(folder):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(
-    "flags", [None, ["--format", "gptq", "--bits", "8"]], ids=["float", "gptq"]
-)
-def test_logits_with_two_images(kind, flags, tmp_path, monkeypatch):
-    wanted = Reference(folder := tmp_path / "float", kind)
-    if flags:
-        folder = tmp_path / "quantised"
-        assert main(["quantize", str(tmp_path / "float"), "-o", str(folder), *flags]) == 0
-        wanted.take_weights_of(folder)
+def test_float_logits_with_two_images(kind, tmp_path, monkeypatch):
+    wanted = Reference(tmp_path, kind, SHARP)
+    with exlkit.load(tmp_path) as model:
+        wanted.check(model, monkeypatch, FLOAT_TOLERANCE)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_quantised_logits_with_two_images(kind, tmp_path, monkeypatch):
+    wanted, folder = Reference(tmp_path / "float", kind), tmp_path / "quantised"
+    flags = ["--format", "gptq", "--bits", "8"]
+    assert main(["quantize", str(tmp_path / "float"), "-o", str(folder), *flags]) == 0
+    wanted.take_weights_of(folder)
     with exlkit.load(folder) as model:
-        wanted.check(model, monkeypatch, 0.015 if flags else 0.002)
+        wanted.check(model, monkeypatch)
+
+
+def test_the_float_fixture_shows_each_slip_in_the_positions(tmp_path):
+    """The slips are made in transformers' own positions, which are [axis, batch, token]."""
+    reference = Reference(tmp_path, "qwen2_vl", SHARP)
+    inputs = reference.inputs(chat(picture(90, 50, seed=1), picture(40, 72, seed=2)))
+    is_image = inputs["input_ids"] == IMAGE
+    right, _ = reference.model.model.get_rope_index(
+        inputs["input_ids"],
+        mm_token_type_ids=is_image.int(),
+        image_grid_thw=inputs["image_grid_thw"],
+    )
+    right = torch.cat([right, right[..., -1:] + 1], dim=-1)
+    is_image = torch.cat([is_image, is_image[:, -1:]], dim=-1)
+    slips = {
+        "height and width swapped": right[[0, 2, 1]],
+        "time and height swapped": right[[1, 0, 2]],
+        "no grid": torch.arange(right.shape[-1]).expand_as(right),
+        "images one place late": right + is_image,
+    }
+    wanted = reference.logits(inputs, [5])
+    assert relative_error(reference.logits(inputs | {"position_ids": right}, [5]), wanted) < 1e-6
+    for name, positions in slips.items():
+        found = reference.logits(inputs | {"position_ids": positions}, [5])
+        assert relative_error(found, wanted) > 10 * FLOAT_TOLERANCE, name
 
 
 def test_configs_as_they_were_first_published(folder, seeing, tmp_path):
