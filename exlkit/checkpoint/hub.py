@@ -15,6 +15,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from exlkit.util.errors import CheckpointError, ExlkitError, short_repr
+from exlkit.util.progress import ShowProgress, tracked
 
 # Every file but the weights that exlkit reads from a model's folder.
 READ_FILES = (
@@ -62,7 +63,9 @@ class Listing:
     sizes: Mapping[str, int]
 
 
-def find_folder(model: str | os.PathLike[str], progress: bool, *, weights: bool = True) -> Path:
+def find_folder(
+    model: str | os.PathLike[str], progress: ShowProgress, *, weights: bool = True
+) -> Path:
     """Return the folder of a model, which for a hub name is downloaded, with or without weights."""
     location = locate(model)
     if isinstance(location, Path):
@@ -89,7 +92,7 @@ def locate(model: str | os.PathLike[str]) -> Path | HubName:
 
 
 def download(
-    repository: str, revision: str | None, progress: bool, *, weights: bool = True
+    repository: str, revision: str | None, progress: ShowProgress, *, weights: bool = True
 ) -> Path:
     """Return a folder in the cache with the files of one commit.
 
@@ -208,13 +211,15 @@ def explain_hub_error(name: HubName, error: Exception) -> CheckpointError:
     )
 
 
-def _fetch_weights(listing: Listing, progress: bool) -> None:
+def _fetch_weights(listing: Listing, progress: ShowProgress) -> None:
     """Download the weights, and then the files that only a converted copy of the model needs."""
     shards = weight_names(listing.sizes)
     if not shards:
         raise _no_weights(listing.name)
-    with nullcontext() if progress else _without_progress_bars():
-        for shard in shards:
+    # huggingface_hub's own bars count bytes. A callback is told of each whole file.
+    callback = progress if callable(progress) else False
+    with nullcontext() if progress is True else _without_progress_bars():
+        for shard in tracked(shards, "Downloading", callback):
             _fetch(listing, shard)
     other_vocabularies = [file for form in VOCABULARY_FILES for file in form]
     with _without_progress_bars():
