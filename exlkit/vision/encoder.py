@@ -1,6 +1,7 @@
 """Encodes each distinct image once, and says what text stands for it in a prompt."""
 
 import hashlib
+import logging
 import threading
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -11,20 +12,28 @@ from exlkit.checkpoint.folder import Checkpoint
 from exlkit.checkpoint.vision import Vision
 from exlkit.util.errors import CheckpointError
 from exlkit.vision.images import open_image
-from exlkit.vision.tower import Tower
+from exlkit.vision.tower import DeviceLimitError, Tower
 
 _CACHE_BYTES = 256 << 20
 _TILE_SEPARATOR = "<fake_token_around_image>"
+
+_log = logging.getLogger(__name__)
 
 
 class ImageEncoder:
     """Loads the vision tower with the first image, and keeps the most recent embeddings.
 
-    Any number of threads may call `encode`. They take turns in the tower.
+    Any number of threads may call `encode`. They take turns in the tower. `device` is torch's name
+    for where that runs, such as `cuda:0`. An image that a GPU fails at is encoded on the CPU.
     """
 
     def __init__(
-        self, checkpoint: Checkpoint, vision: Vision, context: int, options: Mapping[str, Any]
+        self,
+        checkpoint: Checkpoint,
+        vision: Vision,
+        context: int,
+        options: Mapping[str, Any],
+        device: str = "cpu",
     ) -> None:
         self.token_id = vision.image_token_id
         self.rope_sections = vision.rope_sections
@@ -32,7 +41,8 @@ class ImageEncoder:
         self._vision = vision
         self._context = context
         self._options = options
-        self._tower: Tower | None = None
+        self._device = device
+        self._towers: dict[str, Tower] = {}  # By device.
         self._cache: OrderedDict[int, EncodedImage] = OrderedDict()  # The oldest comes first.
         self._lock = threading.Lock()
 
@@ -52,19 +62,26 @@ class ImageEncoder:
 
     def close(self) -> None:
         """Free the tower and the cached embeddings."""
-        self._tower = None
+        self._towers = {}
         self._cache = OrderedDict()
 
     def _encode(self, image: Any, key: int) -> EncodedImage:
         placeholder = self._placeholder()
-        if self._tower is None:
-            self._tower = Tower(self._checkpoint, self._vision, self._options)
-        rows, grid = self._tower.encode(image, self._context)
+        try:
+            rows, grid = self._tower_on(self._device).encode(image, self._context)
+        except DeviceLimitError as error:
+            _log.warning("Encoding an image on the CPU, which is slow, because %s.", error)
+            rows, grid = self._tower_on("cpu").encode(image, self._context)
         if self._vision.kind == "idefics3":
             text = _tiled_text(placeholder, len(rows), *grid)
         else:
             text = placeholder * len(rows)
         return EncodedImage(key=key, rows=rows, text=text, grid=grid)
+
+    def _tower_on(self, device: str) -> Tower:
+        if device not in self._towers:
+            self._towers[device] = Tower(self._checkpoint, self._vision, self._options, device)
+        return self._towers[device]
 
     def _placeholder(self) -> str:
         """Return the spelling of the token that stands for each row of an image."""

@@ -19,27 +19,50 @@ from exlkit.vision.processor import load_processor
 _TEXT_PARTS = ("language_model.", "text_model.", "lm_head.")
 
 
-class Tower:
-    """Turns an image into the embeddings of its tokens. It runs on the CPU, in float32."""
+class DeviceLimitError(Exception):
+    """An image overflowed the GPU's 16-bit numbers or its memory, and the CPU may still manage."""
 
-    def __init__(self, checkpoint: Checkpoint, vision: Vision, options: Mapping[str, Any]) -> None:
+
+class Tower:
+    """Turns an image into the embeddings of its tokens: in FP32 on the CPU, or in FP16 on a GPU."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, vision: Vision, options: Mapping[str, Any], device: str
+    ) -> None:
         self._torch = import_extra("torch", "An image", INSTALL)
         transformers = import_extra("transformers", "An image", INSTALL)
         self._kind = vision.kind
+        self._device = device
+        self._dtype = self._torch.float32 if device == "cpu" else self._torch.float16
         with _silenced(transformers):
             self._processor = load_processor(transformers, checkpoint.folder, options)
-            self._model = self._load(transformers, checkpoint, vision)
+            model = self._load(transformers, checkpoint, vision)
+        with self._device_limits():
+            self._model = model.to(device)
 
     def encode(self, image: Any, max_tokens: int) -> tuple[NDArray[np.float32], tuple[int, int]]:
         """Return a row for each of the image's tokens, and the height and width of its grid.
 
         The grid counts tokens for Qwen and tiles for Idefics3. For LLaVA it is (0, 0).
+        Raises `DeviceLimitError` only on a GPU.
         """
         inputs, grid = self._preprocess(image, max_tokens)
-        with self._torch.inference_mode():
+        with self._torch.inference_mode(), self._device_limits():
+            inputs["pixel_values"] = inputs["pixel_values"].to(self._dtype)
+            inputs = {name: tensor.to(self._device) for name, tensor in inputs.items()}
             features = self._model.get_image_features(**inputs, return_dict=True).pooler_output
-        rows = self._torch.cat([part.reshape(-1, part.shape[-1]) for part in features])
-        return rows.float().numpy(), grid
+            parts = [part.reshape(-1, part.shape[-1]).cpu() for part in features]
+        rows = self._torch.cat(parts).float().numpy()
+        if self._device != "cpu" and not np.isfinite(rows).all():
+            raise DeviceLimitError("its numbers overflowed FP16")
+        return rows, grid
+
+    @contextmanager
+    def _device_limits(self) -> Iterator[None]:
+        try:
+            yield
+        except self._torch.cuda.OutOfMemoryError:
+            raise DeviceLimitError("the GPU ran out of memory") from None
 
     def _preprocess(self, image: Any, max_tokens: int) -> tuple[dict[str, Any], tuple[int, int]]:
         """Return the tower's inputs and the image's grid."""
@@ -72,7 +95,7 @@ class Tower:
         """
         tensors = checkpoint.weights.tensors
         state = {
-            name: self._torch.from_numpy(to_float32(tensors.read(name)))
+            name: self._torch.from_numpy(to_float32(tensors.read(name))).to(self._dtype)
             for name in tower_names(tensors.entries)
             if tensors.entries[name].dtype in FLOATS
         }
@@ -87,7 +110,7 @@ class Tower:
                 None,
                 config=config,
                 state_dict=state,
-                dtype=self._torch.float32,
+                dtype=self._dtype,
                 output_loading_info=True,
             )
         except Exception as error:  # Its validators have errors of their own.
