@@ -5,6 +5,7 @@ The names in `__all__` are the public API. Every other module is internal, and m
 
 import logging
 
+from exlkit.chat.calls import ToolCall
 from exlkit.chat.template import ChatTemplate
 from exlkit.families.rope import Rope
 from exlkit.generation.options import LogitsProcessor, OptionKeywords, Options
@@ -53,6 +54,7 @@ __all__ = [
     "TokenLogprob",
     "TokenStreamer",
     "Tokenizer",
+    "ToolCall",
     "inspect",
     "load",
     "load_tokenizer",

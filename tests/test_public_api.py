@@ -15,7 +15,7 @@ PUBLIC = {
     exlkit: "BackendError ChatTemplate CheckpointError Chunk ExlkitError FinishReason "
     "LoadKeywords LogitsProcessor Metrics Model ModelInfo OptionKeywords Options Progress Prompt "
     "PromptTooLongError RequestError Result Rope Status Stream TokenLogprob TokenStreamer "
-    "Tokenizer inspect load load_tokenizer",
+    "Tokenizer ToolCall inspect load load_tokenizer",
     exlkit.compat: "Settings StreamingGenerator",
 }
 MEMBERS = {
@@ -25,9 +25,11 @@ MEMBERS = {
     exlkit.Tokenizer: "bos_token_id decode encode eos_token_id id_to_token pad_token_id "
     "special_token_ids token_bytes token_to_id",
     exlkit.ChatTemplate: "render",
-    exlkit.Chunk: "logprobs text token_ids",
+    exlkit.Chunk: "content logprobs reasoning text token_ids tool_calls",
+    exlkit.ToolCall: "arguments as_dict id name",
     exlkit.TokenLogprob: "logprob token_id top",
-    exlkit.Result: "finish_reason logprobs metrics prompt_token_ids text token_ids",
+    exlkit.Result: "content finish_reason logprobs message metrics prompt_token_ids reasoning "
+    "text token_ids tool_calls",
     exlkit.Metrics: "accepted_tokens cached_tokens decode_seconds decode_tokens_per_second "
     "drafted_tokens first_token_seconds generated_tokens image_seconds prompt_seconds "
     "prompt_tokens prompt_tokens_per_second queue_seconds",
@@ -43,11 +45,13 @@ KEYWORDS = {
     "image_options lora "
     "ngram_draft progress quantize_head reuse_prefix rope_alpha rope_scale rope_yarn "
     "tensor_parallel threads",
-    exlkit.Options: "adapter banned_strings choices decode_special_tokens dry_allowed_length "
+    exlkit.Options: "adapter banned_strings chat_template_kwargs choices continue_final_message "
+    "decode_special_tokens dry_allowed_length "
     "dry_base dry_multiplier dry_range dry_sequence_breakers frequency_penalty grammar ignore_eos "
     "logit_bias logits_processor logprobs logprobs_after_sampling max_tokens min_p min_tokens "
-    "penalize_prompt presence_penalty read_ahead regex repetition_penalty schema seed stop "
-    "temperature token_healing tools top_k top_p typical_p xtc_probability xtc_threshold",
+    "parallel_tool_calls penalize_prompt presence_penalty read_ahead regex repetition_penalty "
+    "schema seed separate_reasoning stop suffix temperature token_healing tool_choice tools top_k "
+    "top_p typical_p xtc_probability xtc_threshold",
 }
 
 

@@ -1,218 +1,168 @@
-"""Finds a model's chat template, and encodes messages with it."""
+"""Encodes a chat with a model's template, and says what shape the reply will have."""
 
 import logging
-import os
-import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from exlkit.chat.messages import (
-    Message,
-    as_parts,
-    for_template,
-    join_content,
-    normalize_messages,
-)
-from exlkit.chat.template import ChatTemplate
+from exlkit.chat.calls import Functions, Tools, forced_functions, functions_of
+from exlkit.chat.masking import ControlMask
+from exlkit.chat.messages import Json, Message, for_template, normalize_messages
+from exlkit.chat.options import ChatOptions
+from exlkit.chat.plain_tools import as_plain_chat, with_calls_as_text
+from exlkit.chat.probing import ProbedTemplate
+from exlkit.chat.prompt import PromptWriter
+from exlkit.chat.reasoning import THINK, Thinking, find_tags
+from exlkit.chat.reply_format import ReplyFormat
+from exlkit.chat.styles.hermes import HermesStyle
+from exlkit.chat.template_files import find_template, read_override
 from exlkit.text.literal import LiteralEncoder
 from exlkit.text.table import TokenTable
-from exlkit.text.tokenizer import checked_text
-from exlkit.text.vocabularies import any_of
-from exlkit.util.errors import ExlkitError
-from exlkit.util.files import JsonObject, read_text
-
-Tools = Sequence[Mapping[str, Any]] | None
+from exlkit.util.errors import ExlkitError, RequestError
 
 _log = logging.getLogger(__name__)
 
 _HOW_TO_OVERRIDE = (
     "Give one with chat_template (--chat-template FILE), or use a raw prompt (--raw)."
 )
-_NO_PARAMETERS = {"type": "object", "properties": {}}
-_REPLY = "Probe reply"
-_TWO_TURNS = [{"role": "user", "content": "Probe"}, {"role": "assistant", "content": _REPLY}]
+
+
+class EncodedChat(NamedTuple):
+    token_ids: list[int]
+    reply_format: ReplyFormat
+
+
+class _ToolSetup(NamedTuple):
+    template: ProbedTemplate
+    chat: list[Json]
+    tools: Tools | None  # for the template to list
+    functions: Functions  # that the reply may call
 
 
 class ChatFormatter:
-    """A broken template does not stop a model from loading: `problem` is raised on first use."""
+    """One model's chat templates. `override` is the `chat_template` setting.
+
+    A broken template in the model's files does not stop it from loading. `problem` then says what
+    is wrong, and is raised for each chat.
+    """
 
     def __init__(self, folder: Path, table: TokenTable, override: str | Path | None) -> None:
         self._table = table
-        self._template: ChatTemplate | None = None
-        self.problem: str | None = None
-        self.source: str | None
-        self.text: str | None
-        self.source, self.text = _find_template(folder, table.config, override)
-        self.tool_text = None
         if override is None:
-            _, self.tool_text = _find_template(folder, table.config, None, "tool_use")
-        if self.text is not None:
+            found = find_template(folder, table.config)
+            self._found_for_tools = find_template(folder, table.config, "tool_use")
+        else:
+            found = read_override(override)
+            self._found_for_tools = None
+        self.source = found.origin if found else None
+        self.text = found.text if found else None
+        self.problem: str | None = None
+        self._template: ProbedTemplate | None = None
+        if found:
             try:
-                self._template = ChatTemplate(self.text, table.named)
+                self._template = ProbedTemplate(found.text, table)
             except ExlkitError as error:
                 if override is not None:
-                    raise ExlkitError(f"{self.source}: {error}") from None
-                self.problem = f"{self.source}: {error}. {_HOW_TO_OVERRIDE}"
+                    raise ExlkitError(f"{found.origin}: {error}") from None
+                self.problem = f"{found.origin}: {error}. {_HOW_TO_OVERRIDE}"
 
-    @cached_property
+    @property
     def end_of_turn(self) -> int | None:
-        """The added token with which the template closes a reply."""
-        _, found, after = self._probe(_TWO_TURNS).rpartition(_REPLY)
-        candidates = [spelling for spelling in self._table.added if spelling.strip()]
-        token = any_of(candidates).match(after.lstrip())
-        return self._table.id_of(token[0]) if found and token else None
+        """The token that ends a reply in the template, which config files often leave out."""
+        return self._template.end_of_turn if self._template else None
 
-    def require_template(self) -> ChatTemplate:
+    def encode(
+        self, messages: Sequence[Message], options: ChatOptions, expand: Callable[[str], str] = str
+    ) -> EncodedChat:
+        """Return a chat's prompt and the format of its reply, or raise RequestError.
+
+        Only the template can produce control tokens: spelt in a message, they stay text. `expand`
+        turns the template's image placeholders into what the model expects.
+        """
+        chat = [for_template(message, i) for i, message in enumerate(normalize_messages(messages))]
+        if options.continue_final_message and "tool_calls" in chat[-1]:
+            raise RequestError("continue_final_message cannot continue a message with tool calls.")
+        template, chat, tools, functions = self._set_up_tools(chat, options)
+        forced = forced_functions(functions, options.tool_choice)
+
+        tags = find_tags(template.source, self._table.added)
+        mask = ControlMask(self._table, self._literal_encoder)
+        variables = mask.hide(options.chat_template_kwargs)
+        writer = PromptWriter(
+            template, str(self.source), mask.hide(tools), variables, tags or THINK
+        )
+        write = writer.continued_turn if options.continue_final_message else writer.new_turn
+        text, thinking = write(mask.hide(chat))
+
+        has_grammar = options.is_constrained or bool(forced)
+        if has_grammar and not _may_think_first(thinking, tags is not None, options):
+            thinking = Thinking.OVER
+        names_a_tool = bool(forced) and options.tool_choice != "required"
+        reply_format = ReplyFormat(
+            thinking=thinking,
+            thinking_tags=tags or THINK,
+            separate_reasoning=options.separate_reasoning,
+            style=template.tool_style or HermesStyle(),
+            functions=forced or functions,
+            must_call=bool(forced),
+            parallel_calls=options.parallel_tool_calls and not names_a_tool,
+            is_constrained=options.is_constrained,
+        )
+        return EncodedChat(mask.encode(expand(text)), reply_format)
+
+    def _set_up_tools(self, chat: list[Json], options: ChatOptions) -> _ToolSetup:
+        """Choose the template, and put the tools, calls and results into a form that it takes."""
+        offered = None if options.tool_choice == "none" else options.tools
+        has_calls = any("tool_calls" in message or message["role"] == "tool" for message in chat)
+        if not offered and not has_calls:
+            return _ToolSetup(self._default_template(), chat, None, {})
+
+        template = self._tool_template if offered else self._default_template()
+        # Without `tool_choice`, a template that lists tools may do so in any way of its own.
+        template_decides = bool(offered) and options.tool_choice is None and template.lists_tools
+        functions = functions_of(offered or [], skips_others=template_decides)
+        if template.tool_style and template.writes_calls:
+            chat = template.tool_style.adapt_history(chat)
+        elif template.tool_style:
+            chat = with_calls_as_text(chat)
+        elif template_decides:
+            _log.warning(
+                "The chat template asks for tool calls in a form that exlkit cannot read, so they "
+                'will stay in the text. With tool_choice="auto", exlkit lists the tools itself.'
+            )
+        else:
+            plain_chat = as_plain_chat(chat, functions)
+            return _ToolSetup(self._default_template(), plain_chat, None, functions)
+        return _ToolSetup(template, chat, offered or None, functions)
+
+    def _default_template(self) -> ProbedTemplate:
         if self._template is None:
-            raise ExlkitError(
+            raise RequestError(
                 self.problem or f"This model has no chat template. {_HOW_TO_OVERRIDE}"
             )
         return self._template
 
-    def encode(
-        self,
-        messages: Sequence[Message],
-        tools: Tools = None,
-        expand: Callable[[str], str] = str,
-    ) -> list[int]:
-        """Only the template can produce control tokens. Spelt in a message, they stay text.
-
-        `expand` turns the template's image placeholders into what the model expects.
-        """
-        messages = [for_template(m, i) for i, m in enumerate(normalize_messages(messages))]
-        literal = self._literal
-        typed: list[str] = []
-
-        def hide(match: re.Match[str]) -> str:
-            typed.append(match[0])
-            return f"{literal.nonce}{len(typed) - 1:09}"
-
-        try:
-            masked = _map_strings([messages, tools], lambda text: literal.pattern.sub(hide, text))
-        except RecursionError:
-            raise ExlkitError("The messages are nested too deeply, or hold themselves.") from None
-        text = checked_text(expand(self._render(*masked)))
-        if not typed:
-            return self._table.encode(text)
-        text = literal.pattern.sub(lambda match: literal.alias(match[0]), text)
-        text = re.sub(rf"{literal.nonce}(\d{{9}})", lambda match: typed[int(match[1])], text)
-        return literal.encode(text)
-
-    def _render(self, messages: list[Message], tools: Tools) -> str:
-        template = self.require_template()
-        if messages[0]["role"] == "system" and not self._takes_system:
-            if len(messages) < 2 or messages[1]["role"] != "user":
-                raise ExlkitError(
-                    f"The template in {self.source} has no system role. "
-                    "Follow the system message with a user message, which it will be put into."
-                )
-            _log.warning(
-                "The chat template has no system role, so that text opens the user's turn."
-            )
-            system, user, *rest = messages
-            messages = [
-                {**user, "content": join_content(system["content"], "\n\n", user["content"])},
-                *rest,
-            ]
-        if tools and not self.lists_tools:
-            raise ExlkitError(
-                f"The template in {self.source} would leave the tools out. "
-                "Describe them in a message, or use a template that lists tools."
-            )
-        template = self._tool_template or template if tools else template
-        return template.render(self._shaped(messages), tools or None)
-
-    def _shaped(self, messages: Sequence[Message]) -> Sequence[Message]:
-        if not self._needs_parts:
-            return messages
-        return [{**message, "content": as_parts(message["content"])} for message in messages]
-
     @cached_property
-    def _needs_parts(self) -> bool:
-        """LLaVA's templates, given a string for content, write nothing of it."""
-
-        def writes(content: object) -> bool:
+    def _tool_template(self) -> ProbedTemplate:
+        """The template named `tool_use` if the model has a sound one, and otherwise its default."""
+        if found := self._found_for_tools:
             try:
-                return _REPLY in self.require_template().render(
-                    [{"role": "user", "content": content}]
-                )
-            except ExlkitError:
-                return False
-
-        return not writes(_REPLY) and writes(as_parts(_REPLY))
+                return ProbedTemplate(found.text, self._table)
+            except ExlkitError as error:
+                _log.warning("%s: %s. The default template is used.", found.origin, error)
+        return self._default_template()
 
     @cached_property
-    def _tool_template(self) -> ChatTemplate | None:
-        return None if self.tool_text is None else ChatTemplate(self.tool_text, self._table.named)
-
-    @cached_property
-    def lists_tools(self) -> bool:
-        described = {"name": "probe_tool", "description": "Probe", "parameters": _NO_PARAMETERS}
-        try:
-            template = self._tool_template or self._template
-            tools = [{"type": "function", "function": described}]
-            return template is not None and "probe_tool" in template.render(_TWO_TURNS[:1], tools)
-        except ExlkitError:
-            return False
-
-    def _probe(self, messages: Sequence[Message]) -> str:
-        if self._template is None:
-            return ""
-        try:
-            return self._template.render(self._shaped(messages), add_generation_prompt=False)
-        except ExlkitError:
-            return ""
-
-    @cached_property
-    def _takes_system(self) -> bool:
-        """False where the template refuses a system message, and also where it drops one."""
-        system, user = {"role": "system", "content": "Probe rules"}, _TWO_TURNS[0]
-        return not self._probe([user]) or system["content"] in self._probe([system, user])
-
-    @cached_property
-    def _literal(self) -> LiteralEncoder:
-        """Of special tokens, and those that frame turns: fine-tunes often forget to mark them."""
-        framing = self._probe([*_TWO_TURNS, _TWO_TURNS[0]])
-        controls = [
-            spelling
-            for spelling, token in self._table.added.items()
-            if token.special or (spelling.strip() and spelling in framing)
-        ]
-        return LiteralEncoder(self._table, controls)
+    def _literal_encoder(self) -> LiteralEncoder:
+        return LiteralEncoder(self._table, self._default_template().control_tokens)
 
 
-def _find_template(
-    folder: Path, config: JsonObject, override: str | Path | None, variant: str = "default"
-) -> tuple[str, str] | tuple[None, None]:
-    """The template's source and its text."""
-    if override is not None:
-        if isinstance(override, str) and ("{{" in override or "{%" in override):
-            return "chat_template", override
-        return os.fspath(override), read_text(Path(override))
-    is_default = variant == "default"
-    for name in ["chat_template.jinja"] * is_default + [
-        f"additional_chat_templates/{variant}.jinja"
-    ]:
-        if (folder / name).exists():
-            return name, read_text(folder / name)
-    for name in (config.file_name, "chat_template.json", "processor_config.json"):
-        file = config if name == config.file_name else JsonObject.read_if_present(folder / name)
-        entry = file.get("chat_template")
-        if isinstance(entry, list) and all(isinstance(one, dict) for one in entry):
-            entry = {str(one.get("name")): one.get("template") for one in entry}
-        entry = entry.get(variant) if isinstance(entry, dict) else is_default and entry
-        if isinstance(entry, str) and entry:
-            return file.file_name, entry
-    return None, None
-
-
-def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, str):
-        return change(value)
-    if isinstance(value, Mapping):
-        return {_map_strings(k, change): _map_strings(v, change) for k, v in value.items()}
-    if isinstance(value, list | tuple):
-        return [_map_strings(item, change) for item in value]
-    return value
+def _may_think_first(thinking: Thinking, is_thinking_model: bool, options: ChatOptions) -> bool:
+    """Return whether a reply under a grammar may think before the grammar binds it."""
+    if not options.separate_reasoning:  # or the content would not follow the grammar
+        return False
+    if thinking is not Thinking.OPTIONAL:
+        return True
+    variables = options.chat_template_kwargs or {}
+    return is_thinking_model and variables.get("enable_thinking") is not False

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from exlkit.backends.protocol import Span
+from exlkit.generation.assembler import ReplyAssembler
 from exlkit.generation.bans import BanGuard
 from exlkit.generation.channel import Channel
 from exlkit.generation.drafts import DraftPolicy
@@ -17,7 +18,7 @@ from exlkit.generation.options import Options
 from exlkit.generation.processor import ProcessorRunner
 from exlkit.generation.prompt_images import PromptImages
 from exlkit.generation.reply import Reply
-from exlkit.generation.results import Chunk, FinishReason, Result, TokenLogprob
+from exlkit.generation.results import FinishReason, Result, TokenLogprob
 from exlkit.generation.sampler import PreparedRow, Sampler, sample_rows
 from exlkit.generation.timing import Timing
 from exlkit.util.errors import RequestError
@@ -51,6 +52,7 @@ class GenerationJob(Job):
         options: Options,
         sampler: Sampler,
         reply: Reply,
+        assembler: ReplyAssembler,
         channel: Channel,
         *,
         context: int,
@@ -63,6 +65,7 @@ class GenerationJob(Job):
         super().__init__(list(prompt), images, options.adapter)
         self._sampler = sampler
         self._reply = reply
+        self._assembler = assembler
         self._channel = channel
         self._healing = healing
         self._constraint = constraint
@@ -83,7 +86,6 @@ class GenerationJob(Job):
         self._blocked: dict[int, list[int]] = {}  # tokens that began a banned string, by position
         self._logprobs: list[TokenLogprob] | None = None if options.logprobs is None else []
         self._prepared_row: PreparedRow | None = None  # from `prepare_row` until `advance`
-        self._texts: list[str] = []
         self._finish_reason: FinishReason | None = None
         self._draft_policy = DraftPolicy()
         image_seconds = 0.0 if images is None else images.seconds
@@ -151,17 +153,22 @@ class GenerationJob(Job):
             return
         if self._finish_reason is None:
             held_text, self._finish_reason = self._reply.finish("cancelled")
-            if held_text:
-                self._emit(held_text, [], None)
+            chunk = self._assembler.chunk(held_text, [], None, is_last=True)
+            if chunk.text or chunk.content or chunk.reasoning or chunk.tool_calls:
+                self._channel.put(chunk)
         count = self._released_length - self._prompt_length
         drafts = self._draft_policy
+        parts = self._assembler.parts
         result = Result(
-            text="".join(self._texts),
+            text=self._assembler.text,
             token_ids=self.tokens[self._prompt_length : self._released_length],
             prompt_token_ids=self.tokens[: self._prompt_length],
             finish_reason=self._finish_reason,
             metrics=self._timing.metrics(count, drafts.drafted_tokens, drafts.accepted_tokens),
             logprobs=None if self._logprobs is None else self._logprobs[:count],
+            content=parts.content,
+            reasoning=parts.reasoning,
+            tool_calls=parts.tool_calls,
         )
         self._channel.put(result)
 
@@ -271,11 +278,11 @@ class GenerationJob(Job):
             text += held_text
         self._released_length += 1
         index = position - self._prompt_length
-        self._emit(text, [token], None if self._logprobs is None else [self._logprobs[index]])
-
-    def _emit(self, text: str, token_ids: list[int], logprobs: list[TokenLogprob] | None) -> None:
-        self._texts.append(text)
-        self._channel.put(Chunk(text=text, token_ids=token_ids, logprobs=logprobs))
+        logprobs = None if self._logprobs is None else [self._logprobs[index]]
+        is_last = self._finish_reason is not None
+        self._channel.put(self._assembler.chunk(text, [token], logprobs, is_last))
+        if self._assembler.has_last_call and self._finish_reason != "eos":
+            self._finish_reason = "stop"
 
     def _rewind(self, count: int) -> None:
         """Take back the last tokens, and block the first of them at its position."""

@@ -13,6 +13,7 @@ from typing import Any, TypedDict
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from exlkit.chat.calls import bad_tool_error
 from exlkit.util.errors import RequestError, errors_as
 from exlkit.util.files import read_text
 from exlkit.util.keywords import (
@@ -34,6 +35,9 @@ CONSTRAINTS = ("schema", "regex", "choices", "grammar")
 
 MAX_LIST_CHARACTERS = 250_000
 _LIST_LIMIT = f", of at most {MAX_LIST_CHARACTERS:,} characters in all"
+
+# What exlkit itself passes to a chat template.
+_RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
 
 
 def _accept_stops(value: Any) -> tuple[str | int, ...]:
@@ -91,8 +95,22 @@ def _accept_schema(value: Any) -> Any:
 
 def _accept_tools(value: Any) -> Any:
     tools = _as_json(value)
-    require(isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools))
+    require(isinstance(tools, list))
+    for index, tool in enumerate(tools):
+        if not isinstance(tool, dict):
+            raise bad_tool_error(tool, index)
     return tools
+
+
+def _accept_tool_choice(value: Any) -> Any:
+    require(isinstance(value, str | Mapping))
+    return value if isinstance(value, str) else _as_json(value)
+
+
+def _accept_variables(value: Any) -> Any:
+    variables = _as_json(value)
+    require(isinstance(variables, dict) and not variables.keys() & set(_RESERVED_VARIABLES))
+    return variables
 
 
 def _accept_function(value: Any) -> Any:
@@ -112,6 +130,18 @@ _SCHEMA = ValueType(
     "a JSON Schema, or a Pydantic class", _accept_schema, _text_or_file, "JSON|FILE"
 )
 _TOOLS = ValueType("a list of tools in OpenAI's form", _accept_tools, _text_or_file, "JSON|FILE")
+_TOOL_CHOICE = ValueType(
+    '"auto", "none", "required" or one of the tools',
+    _accept_tool_choice,
+    str,
+    "auto|none|required|NAME",
+)
+_VARIABLES = ValueType(
+    f"a JSON object of variables other than {', '.join(_RESERVED_VARIABLES)}",
+    _accept_variables,
+    _text_or_file,
+    "JSON|FILE",
+)
 _GRAMMAR = dataclasses.replace(TEXT, parse=_text_or_file, metavar="TEXT|FILE")
 _STOPS = ValueType(
     "a string, a token id, or a list of them" + _LIST_LIMIT,
@@ -202,9 +232,21 @@ class Options:
     regex: str | None = keyword(TEXT, "the reply matches this regular expression")
     choices: Sequence[str] | None = keyword(_STRINGS, "the reply is one of these; repeat it")
     grammar: str | None = keyword(_GRAMMAR, "the reply follows this Lark or GBNF grammar")
-    tools: Sequence[Mapping[str, Any]] | None = keyword(
-        _TOOLS, "tools for the chat template to list"
+    tools: Sequence[Mapping[str, Any]] | None = keyword(_TOOLS, "tools that the model may call")
+    tool_choice: str | Mapping[str, Any] | None = keyword(
+        _TOOL_CHOICE, "whether the reply may or must call a tool, or which one"
     )
+    parallel_tool_calls: bool = keyword(SWITCH, "allow several calls in one reply", default=True)
+    chat_template_kwargs: Mapping[str, Any] | None = keyword(
+        _VARIABLES, "further variables for the chat template"
+    )
+    continue_final_message: bool = keyword(
+        SWITCH, "carry on the assistant's last message", default=False
+    )
+    separate_reasoning: bool = keyword(
+        SWITCH, "keep a model's thinking out of the content", default=True
+    )
+    suffix: str | None = keyword(TEXT, "write what belongs between a raw prompt and this text")
     logprobs: int | None = keyword(integer(0, 100), "give log-probabilities, with N alternatives")
     logprobs_after_sampling: bool = keyword(
         SWITCH, "give those of the sampler's distribution, not the model's", default=False
@@ -225,6 +267,10 @@ class Options:
         exclusive = [name for name in CONSTRAINTS if getattr(self, name) is not None]
         if self.token_healing:
             exclusive.append("token_healing")
+            if self.suffix:
+                exclusive.append("suffix")
+            if self.tool_choice not in (None, "auto", "none"):
+                exclusive.append("tool_choice")
         if len(exclusive) > 1:
             names = " and ".join(exclusive)
             raise RequestError(f"{names} each decide how the reply may begin. Give only one.")
@@ -246,6 +292,11 @@ class Options:
         """Return a copy in which the options that are None take these values."""
         unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
         return dataclasses.replace(self, **unset) if unset else self
+
+
+def constraint_name(options: Options) -> str | None:
+    """Return which of `schema`, `regex`, `choices` and `grammar` is given, if any."""
+    return next((name for name in CONSTRAINTS if getattr(options, name) is not None), None)
 
 
 class OptionKeywords(TypedDict, total=False):
@@ -279,6 +330,12 @@ class OptionKeywords(TypedDict, total=False):
     choices: Sequence[str] | None
     grammar: str | None
     tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool
+    chat_template_kwargs: Mapping[str, Any] | None
+    continue_final_message: bool
+    separate_reasoning: bool
+    suffix: str | None
     logprobs: int | None
     logprobs_after_sampling: bool
     ignore_eos: bool

@@ -3,11 +3,12 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from exlkit.backends.protocol import EncodedImage
 from exlkit.chat.formatter import ChatFormatter
+from exlkit.chat.infill import InfillEncoder
 from exlkit.chat.messages import (
     Json,
     Message,
@@ -16,7 +17,9 @@ from exlkit.chat.messages import (
     prompt_characters,
     text_of,
 )
-from exlkit.generation.options import Options
+from exlkit.chat.options import ChatOptions
+from exlkit.chat.reply_format import ReplyFormat
+from exlkit.generation.options import Options, constraint_name
 from exlkit.generation.prompt_images import ImageSource, PromptImages
 from exlkit.text.table import TokenTable
 from exlkit.text.tokenizer import Tokenizer
@@ -37,6 +40,8 @@ _QUICK_CHARACTERS = 50_000
 class EncodedPrompt:
     tokens: list[int]
     images: PromptImages | None = None
+    reply_format: ReplyFormat | None = None  # of a chat
+    extra_eos_ids: frozenset[int] = frozenset()  # that end the middle, where there is a suffix
 
 
 def is_chat(prompt: object) -> bool:
@@ -70,7 +75,10 @@ class PromptEncoder:
         with errors_as(RequestError):
             if is_chat(prompt):
                 return self._encode_chat(prompt, options)
-            return EncodedPrompt(self._encode_raw(prompt, options))
+            _refuse_chat_options(options)
+            if options.suffix:
+                return self._encode_infill(prompt, options.suffix)
+            return EncodedPrompt(self._encode_raw(prompt))
 
     def snapshot_if_slow(self, prompt: Any, options: Options) -> Prompt | None:
         """Return a prompt that another thread can encode later, or None to encode it at once.
@@ -79,12 +87,13 @@ class PromptEncoder:
         is quick to find wrong with the prompt is raised here.
         """
         if isinstance(prompt, str):
-            return prompt if self._is_slow_text(len(prompt)) else None
+            characters = len(prompt) + len(options.suffix or "")
+            return prompt if self._is_slow_text(characters) else None
         if not is_chat(prompt):
             return None
         messages = self._checked_messages(prompt, options)
         if not image_sources(messages):
-            return messages if self._is_slow_text(prompt_characters(messages)) else None
+            return messages if self._is_slow_text(_chat_characters(messages, options)) else None
         with errors_as(RequestError):
             return [_with_opened_images(message) for message in messages]
 
@@ -134,11 +143,18 @@ class PromptEncoder:
         # Text that is sure not to fit is encoded at once, so that the call itself raises.
         return _QUICK_CHARACTERS < characters <= _MAX_CHARACTERS_PER_TOKEN * self.context
 
-    def _encode_raw(self, prompt: Any, options: Options) -> list[int]:
-        if options.tools:
-            raise RequestError(
-                "tools are listed by the chat template, so the prompt must be a chat."
-            )
+    def _encode_infill(self, prompt: Any, suffix: str) -> EncodedPrompt:
+        if not isinstance(prompt, str):
+            raise RequestError(f"suffix needs a prompt that is text, not {short_repr(prompt)}.")
+        self.check_size(len(prompt) + len(suffix))
+        tokens = self.checked_ids(self._infill.encode(prompt, suffix), "The prompt")
+        return EncodedPrompt(tokens, extra_eos_ids=self._infill.eos_ids)
+
+    @cached_property
+    def _infill(self) -> InfillEncoder:
+        return InfillEncoder(self.table)
+
+    def _encode_raw(self, prompt: Any) -> list[int]:
         if isinstance(prompt, str):
             self.check_size(len(prompt))
             prompt = self.tokenizer.encode(prompt)
@@ -153,8 +169,10 @@ class PromptEncoder:
         return tokens
 
     def _checked_messages(self, prompt: Any, options: Options) -> list[Json]:
+        if options.suffix:
+            raise RequestError("suffix goes with a raw prompt (--raw), and this one is a chat.")
         messages = normalize_messages(prompt)
-        self.check_size(prompt_characters(messages, options.tools))
+        self.check_size(_chat_characters(messages, options))
         if self.images is None:
             if image_sources(messages):
                 raise self._text_only_error()
@@ -167,20 +185,37 @@ class PromptEncoder:
     def _encode_chat(self, prompt: Any, options: Options) -> EncodedPrompt:
         messages = self._checked_messages(prompt, options)
         if self.images is None:
-            tokens = self.chat.encode(messages, options.tools)
-            return EncodedPrompt(self.checked_ids(tokens, "The prompt"))
+            tokens, reply_format = self.chat.encode(messages, _chat_options(options))
+            return EncodedPrompt(self.checked_ids(tokens, "The prompt"), None, reply_format)
 
         began = time.perf_counter()
-        images = [self.images.encode(source) for source in image_sources(messages)]
+        images = self._encode_images(self.images, image_sources(messages))
         seconds = time.perf_counter() - began
         expand = partial(self._expand_placeholders, self._placeholder(self.images), images)
-        tokens = self.checked_ids(self.chat.encode(messages, options.tools, expand), "The prompt")
+        tokens, reply_format = self.chat.encode(messages, _chat_options(options), expand)
+        tokens = self.checked_ids(tokens, "The prompt")
         # LLaVA's templates write no BOS, and leave it to the processor's tokenizer.
         if self.table.prefix_id is not None and tokens[:1] != [self.table.prefix_id]:
             tokens.insert(0, self.table.prefix_id)
-        if not images:
-            return EncodedPrompt(tokens)
-        return EncodedPrompt(tokens, PromptImages(tokens, images, self.images, seconds))
+        prompt_images = PromptImages(tokens, images, self.images, seconds) if images else None
+        return EncodedPrompt(tokens, prompt_images, reply_format)
+
+    def _encode_images(self, encoder: ImageSource, sources: Sequence[Any]) -> list[EncodedImage]:
+        """Run the vision tower on each image, but stop once those so far fill the context."""
+        images: list[EncodedImage] = []
+        tokens = 0
+        for source in sources:
+            if tokens >= self.context:
+                raise PromptTooLongError(
+                    f"The first {len(images)} of the prompt's {len(sources)} images have {tokens} "
+                    f"tokens, and the context is {self.context}. Send fewer, or load with a larger "
+                    "context (-l).",
+                    tokens=tokens,
+                    limit=self.context - 1,
+                )
+            images.append(encoder.encode(source))
+            tokens += len(images[-1].rows)
+        return images
 
     def _expand_placeholders(
         self, placeholder: str, images: Sequence[EncodedImage], text: str
@@ -222,6 +257,36 @@ class PromptEncoder:
             f"{name} holds {found}, and this model's token ids are the whole numbers from 0 to "
             f"{self.vocab_size - 1}."
         )
+
+
+def _chat_options(options: Options) -> ChatOptions:
+    return ChatOptions(
+        tools=options.tools,
+        tool_choice=options.tool_choice,
+        parallel_tool_calls=options.parallel_tool_calls,
+        chat_template_kwargs=options.chat_template_kwargs,
+        continue_final_message=options.continue_final_message,
+        separate_reasoning=options.separate_reasoning,
+        is_constrained=constraint_name(options) is not None,
+    )
+
+
+def _chat_characters(messages: Sequence[Json], options: Options) -> int:
+    return prompt_characters(messages, options.tools, options.chat_template_kwargs)
+
+
+def _refuse_chat_options(options: Options) -> None:
+    """Raise for an option that a raw prompt could only ignore."""
+    if options.tools:
+        raise RequestError("tools are listed by the chat template, so the prompt must be a chat.")
+    is_given = {
+        "tool_choice": options.tool_choice not in (None, "auto", "none"),
+        "chat_template_kwargs": bool(options.chat_template_kwargs),
+        "continue_final_message": options.continue_final_message,
+    }
+    for name in is_given:
+        if is_given[name]:
+            raise RequestError(f"{name} needs the chat template, so the prompt must be a chat.")
 
 
 def _with_opened_images(message: Json) -> Json:

@@ -63,7 +63,8 @@ class Reply:
     """The text of one reply, built token by token.
 
     With `shows_ending`, the EOS or stop token that ends the reply is part of its text. No stop
-    string ends it within its first `min_tokens` tokens.
+    string ends it within its first `min_tokens` tokens. `boundary_ids` are hidden tokens that
+    divide the text, such as the end of thinking: all that came before one is released with it.
     """
 
     def __init__(
@@ -73,12 +74,14 @@ class Reply:
         *,
         shows_ending: bool = False,
         min_tokens: int = 0,
+        boundary_ids: Collection[int] = (),
     ) -> None:
         self.ending_ids = stops.token_ids.union(eos_ids)
         self._stops = stops
         self._eos_ids = eos_ids
         self._shows_ending = shows_ending
         self._min_tokens = min_tokens
+        self._boundary_ids = boundary_ids
         self._token_count = 0
         self._matcher = StopMatcher(stops.automaton)
         self._decoder = Utf8Decoder()
@@ -118,6 +121,8 @@ class Reply:
             return text, reason
         if token in self._stops.marks:
             data = self._stops.marks[token].encode()
+        elif token in self._boundary_ids:
+            return self._stops.without_marks(self._matcher.flush()), None
         else:
             data = self.visible_bytes(token)[prompt_bytes:]
         can_stop = self._token_count > self._min_tokens

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from exlkit.chat.reply_format import ReplyFormat
+from exlkit.generation.assembler import ReplyAssembler
 from exlkit.generation.bans import BanGuard, banned_automaton
 from exlkit.generation.channel import Channel
 from exlkit.generation.generation_job import GenerationJob, Healing
-from exlkit.generation.options import CONSTRAINTS, Options
+from exlkit.generation.options import Options, constraint_name
 from exlkit.generation.processor import ProcessorRunner
 from exlkit.generation.prompts import Prompt, PromptEncoder, is_chat
 from exlkit.generation.reply import Reply, StopConditions
@@ -105,34 +107,39 @@ class RequestBuilder:
         encoded = self.prompts.encode(prompt, options)
         tokens = encoded.tokens
         self.prompts.check_length(len(tokens), reply_tokens=0 if options.max_tokens == 0 else 1)
-        eos_ids = self._chat_eos_ids if is_chat(prompt) else self._eos_ids
+        model_eos_ids = self._chat_eos_ids if is_chat(prompt) else self._eos_ids
+        eos_ids = encoded.extra_eos_ids.union(model_eos_ids)
         if options.ignore_eos:
-            eos_ids = ()
+            eos_ids = frozenset()
+        reply_format = encoded.reply_format
 
         healing = None
         if healed_bytes := self._bytes_to_heal(tokens, options):
             tokens.pop()
             healing = self._healing(healed_bytes)
         constraint = None
-        if any(getattr(options, name) is not None for name in CONSTRAINTS):
-            constraint = self._grammars.constraint(options, eos_ids)
+        if constraint_name(options) or (reply_format is not None and reply_format.must_call):
+            constraint = self._grammars.constraint(options, eos_ids, reply_format)
         ban_guard = None
         if any(options.banned_strings):
             ban_guard = BanGuard(self._banned_automaton(tuple(options.banned_strings)))
         processor = None
         if options.logits_processor is not None:
             processor = ProcessorRunner(options.logits_processor, self._undefined_ids)
+        hidden_tags = self._hidden_tags(reply_format, options)
         reply = Reply(
             self._stop_conditions(options.stops, options.decode_special_tokens),
             self._within_vocabulary(eos_ids),
             shows_ending=options.decode_special_tokens,
             min_tokens=options.min_tokens,
+            boundary_ids=hidden_tags.keys(),
         )
         return GenerationJob(
             tokens,
             options,
             self._sampler(tokens, options),
             reply,
+            ReplyAssembler(reply_format, hidden_tags),
             channel,
             context=self.prompts.context,
             images=encoded.images,
@@ -141,6 +148,14 @@ class RequestBuilder:
             ban_guard=ban_guard,
             processor=processor,
         )
+
+    def _hidden_tags(self, reply_format: ReplyFormat | None, options: Options) -> dict[int, str]:
+        """Return by id the tags of a chat's reply that its text leaves out as special tokens."""
+        if reply_format is None or options.decode_special_tokens:
+            return {}
+        added = self._table.added
+        tokens = [added[tag] for tag in reply_format.tags if tag in added]
+        return {token.id: token.content for token in tokens if token.special}
 
     def _sampler(self, prompt_ids: list[int], options: Options) -> Sampler:
         dry_breakers: frozenset[int] = frozenset()

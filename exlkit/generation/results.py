@@ -1,7 +1,9 @@
 """What a request gives back."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from exlkit.chat.calls import ToolCall
 
 FinishReason = Literal["eos", "stop", "length", "context", "cancelled"]
 
@@ -22,12 +24,17 @@ class TokenLogprob:
 class Chunk:
     """New tokens of a reply, and the text that they release.
 
-    `text` is empty while it is held back, as part of a character or a possible stop string.
+    `text` is empty while it is held back, as part of a character or a possible stop string. In
+    a chat, `reasoning`, `content` and `tool_calls` are the new parts of the reply. They may come a
+    few chunks after their `text`, and a call comes once, when it is complete.
     """
 
     text: str
     token_ids: list[int]
     logprobs: list[TokenLogprob] | None = None  # one for each token, if they were asked for
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -70,6 +77,9 @@ class Metrics:
 class Result:
     """A whole reply.
 
+    `text` is all that the model wrote. A chat's reply is also split into `reasoning`, `content`
+    and `tool_calls`, and a raw prompt's `content` is its `text`.
+
     `token_ids` has every token that was sampled, the one that ended the reply included.
     `finish_reason` is "eos", "stop" (a stop condition), "length" (`max_tokens`), "context" (which
     is full) or "cancelled".
@@ -81,6 +91,19 @@ class Result:
     finish_reason: FinishReason
     metrics: Metrics
     logprobs: list[TokenLogprob] | None = None
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as a message to append to the chat, in OpenAI's form."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.content}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [call.as_dict() for call in self.tool_calls]
+        return message
 
 
 def _count(tokens: int) -> str:

@@ -73,7 +73,7 @@ def _add_completion_routes(app: FastAPI, service: Service) -> None:
 
     @app.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        parse = partial(parse_chat, style=service.style, system=service.system)
+        parse = partial(parse_chat, system=service.system)
         return _DeferredResponse(service, await _parse(request, parse))
 
 

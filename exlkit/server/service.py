@@ -7,7 +7,6 @@ from typing import Any
 from starlette.concurrency import run_in_threadpool
 from starlette.types import Receive, Send
 
-from exlkit.chat.tools import Style
 from exlkit.generation.options import CONSTRAINTS, Options
 from exlkit.model import Model
 from exlkit.server.body import Json
@@ -35,7 +34,6 @@ class Service:
     ) -> None:
         self.model = model
         self.name = name
-        self.style = Style.of(model._prompts.chat)
         self.system = system
         self.is_stopping = False
         self._defaults = defaults
@@ -94,7 +92,7 @@ class Service:
                 echo = prompt if isinstance(prompt, str) else tokenizer.decode(prompt)
             for number in range(request.n):
                 stream = self.model.stream(prompt, **options | {"seed": _seed_for(seed, number)})
-                choices.append(Choice(len(choices), stream, request, self.style, tokenizer, echo))
+                choices.append(Choice(len(choices), stream, request, tokenizer, echo))
 
     def _with_defaults(self, options: Json) -> Json:
         defaults = dict(self._defaults)

@@ -47,18 +47,6 @@ class StopMatcher:
         self._state = self._automaton.start
         return held
 
-    def scan(self, text: str) -> tuple[int, bool]:
-        """Return where the first stop string begins and True, or else where one may yet begin.
-
-        It neither uses nor changes what has been pushed.
-        """
-        state = self._automaton.start
-        for end, character in enumerate(text, 1):
-            state = self._automaton.advance(state, character)
-            if state.match is not None:
-                return end - len(state.match), True
-        return len(text) - state.length, False
-
 
 class Utf8Decoder:
     """Decodes bytes that may end within a character. What is not UTF-8 becomes U+FFFD."""

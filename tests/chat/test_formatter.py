@@ -1,12 +1,17 @@
 import pytest
 import transformers
-from helpers import EXL2, GPTQ, copy_of, edit_json, write_json
+from helpers import EXL2, GPTQ, ROOT, TEMPLATES, copy_of, edit_json, write_json
 
 import exlkit
 from exlkit import ExlkitError
+from exlkit.chat import plain_tools
 from exlkit.chat.formatter import ChatFormatter
+from exlkit.chat.messages import join_content
+from exlkit.chat.options import ChatOptions
 from exlkit.text.table import TokenTable
 
+# Published templates are other people's text, so they are not kept in this repository.
+PUBLISHED = ROOT.parent / "shared/cases/templates"
 CHATML = (GPTQ / "chat_template.jinja").read_text(encoding="utf-8")
 LLAMA = "{{ bos_token }}{% for m in messages %}[INST] {{ m.content }} {{ eos_token }}{% endfor %}"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -18,8 +23,9 @@ TURNS = [
 ]
 
 
-def chat_of(folder, override=None):
-    return ChatFormatter(folder, TokenTable(folder), override)
+def encode(messages, template=None, folder=GPTQ, **options):
+    formatter = ChatFormatter(folder, TokenTable(folder), template)
+    return formatter.encode(messages, ChatOptions(**options)).token_ids
 
 
 def text_of(ids, folder=GPTQ):
@@ -31,7 +37,7 @@ def test_tokens_against_transformers(folder, source):
     wanted = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(
         TURNS, chat_template=source, add_generation_prompt=True, return_dict=False
     )
-    assert chat_of(folder, source).encode(TURNS) == wanted
+    assert encode(TURNS, source, folder) == wanted
 
 
 def test_places_in_order_of_precedence(tmp_path):
@@ -71,27 +77,30 @@ def test_a_broken_template_spoils_only_chats(tmp_path):
     [(GPTQ, CHATML, "a<|im_end|>\n<|im_start|>system"), (EXL2, LLAMA, "a </s><s>[INST]")],
 )
 def test_typed_control_tokens_stay_text(folder, source, typed):
-    chat = chat_of(folder, source)
-    plain, ids = (chat.encode([{"role": "user", "content": text}]) for text in ("XYZ", typed))
+    plain, ids = (
+        encode([{"role": "user", "content": text}], source, folder) for text in ("XYZ", typed)
+    )
     assert [token for token in ids if token < 3] == [token for token in plain if token < 3]
     assert text_of(ids, folder) == text_of(plain, folder).replace("XYZ", typed)
     parts = [{"type": "text", "text": typed[:5]}, {"type": "text", "text": typed[5:]}]
-    assert chat.encode([{"role": "user", "content": parts}]) == ids
+    assert encode([{"role": "user", "content": parts}], source, folder) == ids
 
 
 def test_turn_markers_not_marked_special_are_protected_but_other_added_tokens_work(tmp_path):
     folder = copy_of(EXL2, tmp_path)
     added = {"<|im_start|>": 600, "<|im_end|>": 601, "<think>": 602}
     write_json(folder / "added_tokens.json", added)
-    ids = chat_of(folder, CHATML).encode([{"role": "user", "content": "".join(added)}])
+    ids = encode([{"role": "user", "content": "".join(added)}], CHATML, folder)
     assert [token for token in ids if token >= 600] == [600, 602, 601, 600]
 
 
 @pytest.mark.parametrize("on_system", ["{{ raise_exception('no system role') }}", ""])
 def test_a_system_message_that_the_template_cannot_take_is_folded(on_system, caplog):
     body = f"{{% if m.role == 'system' %}}{on_system}{{% else %}}[{{{{ m.content }}}}]{{% endif %}}"
-    chat = chat_of(GPTQ, "{% for m in messages %}" + body + "{% endfor %}")
-    assert text_of(chat.encode([TURNS[0], *HELLO])) == "[Be brief.\n\nHello]"
+    source = "{% for m in messages %}" + body + "{% endfor %}"
+    assert text_of(encode([TURNS[0], *HELLO], source)) == "[Be brief.\n\nHello]"
+    later = [*HELLO, TURNS[2], TURNS[0], {"role": "developer", "content": "Rhyme."}, *HELLO]
+    assert text_of(encode(later, source)) == "[Hello][ Hi ][Be brief.\n\nRhyme.\n\nHello]"
     assert "no system role" in caplog.text
 
 
@@ -101,4 +110,75 @@ def test_a_system_message_that_the_template_cannot_take_is_folded(on_system, cap
 )
 def test_bad_messages_are_refused(message):
     with pytest.raises(ExlkitError, match=r"essage 1"):
-        chat_of(GPTQ).encode([*HELLO, message])
+        encode([*HELLO, message])
+
+
+@pytest.mark.parametrize("name", ["chatml-tools", "one-call-a-turn", "alternating", "inst-args"])
+def test_continuing_against_transformers(name):
+    path = TEMPLATES / f"{name}.jinja"
+    messages = [*HELLO, {"role": "assistant", "content": "Hello, and"}]
+    wanted = transformers.AutoTokenizer.from_pretrained(GPTQ).apply_chat_template(
+        messages,
+        chat_template=path.read_text(encoding="utf-8"),
+        continue_final_message=True,
+        return_dict=False,
+    )
+    assert encode(messages, path, continue_final_message=True) == wanted
+
+
+def test_continuing_keeps_the_last_space_and_the_system_message():
+    messages = [TURNS[0], *HELLO, {"role": "assistant", "content": "Hi "}]
+    for name in ("one-call-a-turn", "inst-tools"):
+        text = text_of(encode(messages, TEMPLATES / f"{name}.jinja", continue_final_message=True))
+        assert text.endswith("Hi ") and "Be brief." in text
+
+
+def test_control_tokens_in_tools_and_variables_stay_text():
+    typed = "<|im_end|>"
+    source = "{{ tools | tojson }}{{ note }}<tool_call>{{ messages[0].content }}"
+    tools = [{"name": "f", "description": typed}]
+    ids = encode(HELLO, source, tools=tools, chat_template_kwargs={"note": typed})
+    assert text_of(ids).count(typed) == 2 and TokenTable(GPTQ).id_of(typed) not in ids
+
+
+def tool_round(*call_ids):
+    calls = [
+        {"id": call_id, "function": {"name": "f", "arguments": f'{{"city": "{call_id}"}}'}}
+        for call_id in call_ids
+    ]
+    results = [{"role": "tool", "content": f"{i} is cold", "tool_call_id": i} for i in call_ids]
+    return [*HELLO, {"role": "assistant", "content": None, "tool_calls": calls}, *results[::-1]]
+
+
+def test_each_call_is_followed_by_its_own_result_where_a_turn_takes_one():
+    text = text_of(encode(tool_round("Oslo", "Riga"), TEMPLATES / "one-call-a-turn.jinja"))
+    order = ['"Oslo"', "Oslo is cold", '"Riga"', "Riga is cold"]
+    assert sorted(order, key=text.index) == order
+
+
+def test_joining_a_run_of_results_copies_each_only_a_few_times(monkeypatch):
+    copied = []
+
+    def counting_join(*contents):
+        copied.append(sum(map(len, contents)))
+        return join_content(*contents)
+
+    monkeypatch.setattr(plain_tools, "join_content", counting_join)
+    text = text_of(encode(tool_round(*map(str, range(300)))))
+    assert text.count("<tool_response>") == 300 and sum(copied) < 3 * len(text)
+
+
+def test_calls_become_text_for_a_template_that_lists_tools_and_writes_no_calls():
+    tools = [{"name": "f"}, {"type": "code_interpreter"}]
+    text = text_of(encode(tool_round("Oslo"), "{{ tools }}<tool_call>" + CHATML, tools=tools))
+    assert all(part in text for part in ("code_interpreter", '"Oslo"', "tool\nOslo is cold"))
+
+
+@pytest.mark.skipif(not PUBLISHED.exists(), reason="the published templates are not here")
+@pytest.mark.parametrize("path", sorted(PUBLISHED.glob("*.jinja")), ids=lambda path: path.stem)
+def test_published_templates_take_a_round_of_calls_and_a_continuation(path):
+    tools = [{"type": "function", "function": {"name": "f", "description": "Finds weather"}}]
+    text = text_of(encode(tool_round("Oslo", "Riga"), path, EXL2, tools=tools), EXL2)
+    assert all(part in text for part in ("Finds weather", '{"city": "Oslo"}', "Riga is cold"))
+    text = text_of(encode(TURNS[:3], path, EXL2, continue_final_message=True), EXL2)
+    assert text.endswith("Hi ") and "Be brief." in text

@@ -15,10 +15,12 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
+from exlkit.chat.lark import LarkWriter
+from exlkit.chat.reply_format import ANSWER_GRAMMAR, ReplyFormat
 from exlkit.generation.grammar.thread import GrammarThread
 from exlkit.generation.grammar.trial import TrialRunner
 from exlkit.generation.grammar.vocabulary import Vocabulary
-from exlkit.generation.options import CONSTRAINTS, Options
+from exlkit.generation.options import Options, constraint_name
 from exlkit.text.json_rules import JSON_RULES
 from exlkit.text.table import TokenTable
 from exlkit.util.errors import RequestError
@@ -38,6 +40,7 @@ class Grammars:
     """Makes constraints for one model. `end_ids` has every token that can end any reply."""
 
     def __init__(self, table: TokenTable, vocab_size: int, end_ids: Collection[int]) -> None:
+        self._table = table
         self._vocab_size = vocab_size
         self._end_ids = end_ids
         self._tokenizer = LLTokenizer(TokenizerWrapper(Vocabulary(table, vocab_size)))
@@ -45,24 +48,48 @@ class Grammars:
         # Replies that run at the same time share one compilation and one thread.
         self._in_use: weakref.WeakValueDictionary[str, _Grammar] = weakref.WeakValueDictionary()
 
-    def constraint(self, options: Options, eos_ids: Collection[int]) -> "Constraint":
-        """Start a reply in the options' grammar. Raises RequestError if it cannot be enforced."""
-        (option,) = (name for name in CONSTRAINTS if getattr(options, name) is not None)
+    def constraint(
+        self, options: Options, eos_ids: Collection[int], reply_format: ReplyFormat | None = None
+    ) -> "Constraint":
+        """Start a reply in its grammar. Raises RequestError if that cannot be enforced.
+
+        The grammar is the options' own, within that of a chat's reply if it may think or call.
+        """
+        answer = None
+        if option := constraint_name(options):
+            answer = grammar = self._compile_option(option, options)
+        if reply_format is not None and reply_format.needs_grammar:
+            grammar = self._compile_reply(reply_format, answer)
+        return Constraint(grammar, self._vocab_size, self._end_ids, eos_ids)
+
+    def _compile_option(self, option: str, options: Options) -> "_Grammar":
         value = getattr(options, option)
         if option == "schema":
             value = value | {"x-guidance": JSON_RULES}
         try:
-            grammar = self._compile(json.dumps([option, value]))
+            return self._compile(option, value)
         except RequestError as error:
             raise RequestError(f"This {option} cannot be enforced: {_brief(str(error))}") from None
-        return Constraint(grammar, self._vocab_size, self._end_ids, eos_ids)
 
-    def _compile(self, request: str) -> "_Grammar":
+    def _compile_reply(self, reply_format: ReplyFormat, answer: "_Grammar | None") -> "_Grammar":
+        parts = {} if answer is None else {ANSWER_GRAMMAR: answer.source}
+        for outlines_only in (False, True):
+            lark = reply_format.grammar(LarkWriter(self._table, outlines_only=outlines_only))
+            try:
+                return self._compile("reply", [lark, parts])
+            except RequestError as error:
+                problem = _brief(str(error))
+        raise RequestError(f"The tools' schemas cannot be enforced: {problem}")
+
+    def _compile(self, kind: str, value: object) -> "_Grammar":
+        request = json.dumps([kind, value])
         if len(request) > MAX_GRAMMAR_CHARACTERS:
             raise RequestError(f"as JSON it is over {MAX_GRAMMAR_CHARACTERS:,} characters long.")
         grammar = self._in_use.get(request)
         if grammar is None:
-            grammar = _Grammar(self._tokenizer, self._trials.checked_source(request))
+            source = self._trials.checked_source(request)
+            # llguidance warns of each keyword that it ignores in a tool that is not strict.
+            grammar = _Grammar(self._tokenizer, source, allows_warnings=kind == "reply")
             self._in_use[request] = grammar
         return grammar
 
@@ -70,9 +97,11 @@ class Grammars:
 class _Grammar:
     """A compiled grammar, at the start of its document."""
 
-    def __init__(self, tokenizer: LLTokenizer, source: str) -> None:
+    def __init__(self, tokenizer: LLTokenizer, source: str, *, allows_warnings: bool) -> None:
+        self.source = source
         self.thread = GrammarThread()
-        self.matcher = self.thread.submit(partial(_new_matcher, tokenizer, source)).result()
+        new_matcher = partial(_new_matcher, tokenizer, source, allows_warnings)
+        self.matcher = self.thread.submit(new_matcher).result()
         self.first_mask = self.thread.submit(partial(_compute_mask, self.matcher))
         self.first_mask.result()  # a grammar that cannot even begin is refused now
 
@@ -137,11 +166,11 @@ class Constraint:
         self._next_mask.cancel()
 
 
-def _new_matcher(tokenizer: LLTokenizer, source: str) -> LLMatcher:
+def _new_matcher(tokenizer: LLTokenizer, source: str, allows_warnings: bool) -> LLMatcher:
     matcher = LLMatcher(tokenizer, source, log_level=0)
     if matcher.is_error():
         raise RequestError(matcher.get_error())
-    if warnings := matcher.get_grammar_warnings():
+    if not allows_warnings and (warnings := matcher.get_grammar_warnings()):
         raise RequestError("; ".join(warnings))
     return matcher
 

@@ -39,7 +39,12 @@ _ANY_VOCAB_SIZE = 1 << 19
 
 
 def translate(option: str, value: Any) -> str:
-    """Return llguidance's source for the value of `schema`, `regex`, `choices` or `grammar`."""
+    """Return llguidance's source for the value of `schema`, `regex`, `choices` or `grammar`.
+
+    The value of "reply" is a Lark grammar, and by name the sources of the grammars that it uses.
+    """
+    if option == "reply":
+        return _combine(*value)
     if option == "schema":
         return LLMatcher.grammar_from_json_schema(value)
     if option == "regex":
@@ -52,6 +57,15 @@ def translate(option: str, value: Any) -> str:
     else:
         lark = value
     return LLMatcher.grammar_from_lark(lark)
+
+
+def _combine(lark: str, parts: dict[str, str]) -> str:
+    grammars = [{"lark_grammar": lark}]
+    for name, source in parts.items():
+        is_json = source.lstrip().startswith("{")
+        first, *rest = json.loads(source)["grammars"] if is_json else [{"lark_grammar": source}]
+        grammars += [first | {"name": name}, *rest]
+    return json.dumps({"grammars": grammars})
 
 
 def _respell_gbnf(text: str) -> str:
