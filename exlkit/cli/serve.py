@@ -60,6 +60,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="most sequences running or waiting (%(default)s)",
     )
+    add(
+        "--ignore-unknown-fields",
+        "--ignore_unknown_fields",
+        action="store_true",
+        help="drop the fields of other servers, such as their samplers, instead of refusing them",
+    )
     add("--system", metavar="TEXT", help="the system message of each chat that has none")
     flags.add_config(parser)
     flags.add_keywords(parser, "generating", Options, skip=["tools"])
@@ -76,7 +82,7 @@ def run(arguments: argparse.Namespace) -> int:
             "raw has no effect on the server. Clients send raw text to /v1/completions, and "
             "messages to /v1/chat/completions."
         )
-    for package in ("fastapi", "uvicorn"):
+    for package in ("fastapi", "prometheus_client", "uvicorn"):
         import_extra(package, "exlkit serve", '".[server]"')
     from exlkit.server.runner import Server
     from exlkit.server.service import Service
@@ -97,6 +103,7 @@ def run(arguments: argparse.Namespace) -> int:
             defaults=defaults,
             max_queue=arguments.max_queue,
             system=values.get("system"),
+            ignores_unknown_fields=arguments.ignore_unknown_fields,
         )
         Server(service, policy).run([listener])
     return 0

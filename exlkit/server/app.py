@@ -3,8 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import Depends, FastAPI, Request, Response
 from starlette.concurrency import run_in_threadpool
@@ -13,14 +12,20 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from exlkit.server import metrics
 from exlkit.server.access import AccessPolicy
 from exlkit.server.body import Json, parse_body, read_body
 from exlkit.server.errors import HttpError, as_http_error, shutting_down
-from exlkit.server.requests import CompletionRequest, parse_chat, parse_completion
+from exlkit.server.requests import (
+    ALL_CHAT_FIELDS,
+    ALL_COMPLETION_FIELDS,
+    CompletionRequest,
+    parse_chat,
+    parse_completion,
+)
 from exlkit.server.service import Service
+from exlkit.server.tokenization import detokenize, tokenize, tokenizer_info
 from exlkit.util.errors import ExlkitError
-
-T = TypeVar("T")
 
 
 def create_app(service: Service, policy: AccessPolicy) -> FastAPI:
@@ -42,39 +47,54 @@ def create_app(service: Service, policy: AccessPolicy) -> FastAPI:
         app.add_exception_handler(error_class, _error_response)
     _add_model_routes(app, service)
     _add_completion_routes(app, service)
+    _add_tokenizer_routes(app, service)
     _add_status_routes(app, service)
     return app
 
 
 def _add_model_routes(app: FastAPI, service: Service) -> None:
-    model_card = {
+    base_card = {
         "id": service.name,
         "object": "model",
         "created": int(time.time()),
         "owned_by": "exlkit",
         "max_model_len": service.model.info.context,
     }
+    cards = {service.name: base_card}
+    for adapter in service.model.info.adapters:
+        cards[adapter] = base_card | {"id": adapter, "parent": service.name}
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return _json_response({"object": "list", "data": [model_card]})
+        return _json_response({"object": "list", "data": list(cards.values())})
 
     @app.get("/v1/models/{name:path}")
     async def retrieve_model(name: str) -> Response:
-        if name != service.name:
-            raise HttpError(404, f"The only model here is {service.name}.", "model_not_found")
-        return _json_response(model_card)
+        if name not in cards:
+            raise service.unknown_model(name)
+        return _json_response(cards[name])
 
 
 def _add_completion_routes(app: FastAPI, service: Service) -> None:
-    @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        return _DeferredResponse(service, await _parse(request, parse_completion))
+    def respond_to_completion(body: Json) -> Response:
+        fields = service.field_filter.apply(body, ALL_COMPLETION_FIELDS)
+        return _DeferredResponse(service, parse_completion(fields))
 
-    @app.post("/v1/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        parse = partial(parse_chat, system=service.system)
-        return _DeferredResponse(service, await _parse(request, parse))
+    def respond_to_chat(body: Json) -> Response:
+        fields = service.field_filter.apply(body, ALL_CHAT_FIELDS)
+        return _DeferredResponse(service, parse_chat(fields, service.system))
+
+    _add_post_route(app, "/v1/completions", respond_to_completion)
+    _add_post_route(app, "/v1/chat/completions", respond_to_chat)
+
+
+def _add_tokenizer_routes(app: FastAPI, service: Service) -> None:
+    _add_post_route(app, "/tokenize", lambda body: _json_response(tokenize(service, body)))
+    _add_post_route(app, "/detokenize", lambda body: _json_response(detokenize(service, body)))
+
+    @app.get("/tokenizer_info")
+    async def describe_tokenizer() -> Response:
+        return _json_response(tokenizer_info(service))
 
 
 def _add_status_routes(app: FastAPI, service: Service) -> None:
@@ -92,6 +112,20 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
         }
         return _json_response(body, 503 if problem else 200)
 
+    @app.get("/metrics")
+    async def prometheus_metrics() -> Response:
+        text = service.metrics.render(service.model.status)
+        return Response(text, media_type=metrics.CONTENT_TYPE)
+
+
+def _add_post_route(app: FastAPI, path: str, respond: Callable[[Json], Response]) -> None:
+    """Add a route that takes JSON. It is parsed and answered on a thread, while streams go on."""
+
+    @app.post(path)
+    async def handle(request: Request) -> Response:
+        data = await read_body(request.headers, request.stream())
+        return await run_in_threadpool(lambda: respond(parse_body(data)))
+
 
 class _DeferredResponse(Response):
     """Generates while it is being sent, since only a response can see the client disconnect."""
@@ -103,12 +137,6 @@ class _DeferredResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._service.complete(self._request, receive, send)
-
-
-async def _parse(request: Request, parse: Callable[[Json], T]) -> T:
-    """Read a JSON body and pass it to `parse`, on a thread so that streams go on meanwhile."""
-    data = await read_body(request.headers, request.stream())
-    return await run_in_threadpool(lambda: parse(parse_body(data)))
 
 
 def _json_response(body: Mapping[str, Any], status: int = 200) -> Response:

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 
+from exlkit.chat.tools import CLOSE, OPEN, CallParser, Style
 from exlkit.generation.results import Result, TokenLogprob
 from exlkit.generation.stream import Stream
 from exlkit.server.body import Json
@@ -11,7 +12,16 @@ from exlkit.server.logprobs import LogprobWriter
 from exlkit.server.requests import CompletionRequest
 from exlkit.text.tokenizer import Tokenizer
 
-_FINISH_REASONS = {"eos": "stop", "stop": "stop", "length": "length", "context": "length"}
+FINISH_REASONS = {"eos": "stop", "stop": "stop", "length": "length", "context": "length"}
+
+
+@dataclass(frozen=True, slots=True)
+class Echo:
+    """A prompt to send back. A scored one has its first token, and logprobs for the others."""
+
+    text: str
+    first_token: int | None = None
+    logprobs: list[TokenLogprob] = field(default_factory=list)
 
 
 @dataclass(slots=True, kw_only=True)
@@ -21,6 +31,7 @@ class Delta:
     content: str = ""
     tool_calls: list[Json] = field(default_factory=list)
     logprobs: list[TokenLogprob] = field(default_factory=list)
+    first_token: int | None = None  # of a scored prompt; it comes before `logprobs`
     finish_reason: str | None = None
 
     @classmethod
@@ -30,26 +41,39 @@ class Delta:
             content="".join(delta.content for delta in deltas),
             tool_calls=[call for delta in deltas for call in delta.tool_calls],
             logprobs=[logprob for delta in deltas for logprob in delta.logprobs],
+            first_token=deltas[0].first_token,
             finish_reason=deltas[-1].finish_reason,
         )
 
 
 class Choice:
-    """One reply to one prompt. `echo` is text to send before the reply."""
+    """One reply to one prompt. `echo` is sent before the reply."""
 
     def __init__(
         self,
         index: int,
         stream: Stream,
         request: CompletionRequest,
+        style: Style,
         tokenizer: Tokenizer,
-        echo: str,
+        echo: Echo | None,
     ) -> None:
         self.index = index
         self.stream = stream
         self._request = request
         self._echo = echo
         self._logprob_writer = LogprobWriter(tokenizer)
+        if echo is not None and echo.first_token is not None:
+            tokens = [echo.first_token, *(logprob.token_id for logprob in echo.logprobs)]
+            self._logprob_writer.align(tokens, echo.text)
+        self._parser = CallParser(request.functions, style) if request.functions else None
+        # Where the tags are special tokens, they are missing from the text.
+        self._hidden_tags: dict[int | None, str] = {}
+        if self._parser and not request.options.get("decode_special_tokens"):
+            for tag in (OPEN, CLOSE):
+                if tokenizer.token_to_id(tag) in tokenizer.special_token_ids:
+                    self._hidden_tags[tokenizer.token_to_id(tag)] = tag
+        self._calls_made = 0
         self._calls_sent = 0
         self._has_sent_role = False
 
@@ -59,17 +83,18 @@ class Choice:
 
     async def deltas(self) -> AsyncIterator[Delta]:
         """Yield the choice as it is generated, and raise the error that ends it, if one does."""
-        if self._echo:
-            yield Delta(content=self._echo)
+        echo = self._echo
+        if echo is not None and (echo.text or echo.first_token is not None):
+            yield Delta(content=echo.text, logprobs=echo.logprobs, first_token=echo.first_token)
         async for chunk in self.stream:
-            delta = Delta(
-                content=chunk.content,
-                tool_calls=[call.as_dict() for call in chunk.tool_calls],
-                logprobs=chunk.logprobs or [],
-            )
+            tags = "".join(self._hidden_tags.get(token, "") for token in chunk.token_ids)
+            delta = self._parse(chunk.text + tags, is_last=False)
+            delta.logprobs = chunk.logprobs or []
             if delta.content or delta.tool_calls or delta.logprobs:
                 yield delta
-        yield Delta(finish_reason=self._finish_reason())
+        last = self._parse("", is_last=True)
+        last.finish_reason = self._finish_reason()
+        yield last
 
     def as_json(self, delta: Delta) -> Json:
         """Return the entry of `choices` for the next delta, or for all of them joined."""
@@ -82,8 +107,10 @@ class Choice:
             entry["message"] = _whole_message(delta)
         if delta.logprobs and self._request.is_chat:
             entry["logprobs"] = self._logprob_writer.for_chat(delta.logprobs)
-        elif delta.logprobs:
-            entry["logprobs"] = self._logprob_writer.for_completion(delta.logprobs)
+        elif delta.logprobs or delta.first_token is not None:
+            entry["logprobs"] = self._logprob_writer.for_completion(
+                delta.logprobs, delta.first_token
+            )
         return entry
 
     def _message_delta(self, delta: Delta) -> Json:
@@ -102,12 +129,30 @@ class Choice:
         return message
 
     def _finish_reason(self) -> str:
-        reason = _FINISH_REASONS.get(self.result.finish_reason)
-        if self.result.tool_calls and reason == "stop":
+        reason = FINISH_REASONS.get(self.result.finish_reason)
+        if self._has_enough_calls or (self._calls_made and reason == "stop"):
             return "tool_calls"
         if reason is None:  # nothing else cancels a stream that is still being read
             raise shutting_down()
         return reason
+
+    @property
+    def _has_enough_calls(self) -> bool:
+        return self._calls_made > 0 and not self._request.allows_parallel_calls
+
+    def _parse(self, text: str, is_last: bool) -> Delta:
+        delta = Delta()
+        for part in self._parser.push(text, is_last) if self._parser else [text]:
+            if self._has_enough_calls:
+                break
+            if isinstance(part, str):
+                delta.content += part
+            else:
+                delta.tool_calls.append(part)
+                self._calls_made += 1
+        if self._has_enough_calls:
+            self.stream.cancel()
+        return delta
 
 
 def _whole_message(delta: Delta) -> Json:

@@ -29,7 +29,8 @@ def as_http_error(error: Exception) -> HttpError:
     if isinstance(error, HttpError):
         return error
     if isinstance(error, PromptTooLongError):
-        return HttpError(400, str(error), "context_length_exceeded")
+        # LiteLLM and LangChain know an overflow only by these opening words.
+        return HttpError(400, f"The prompt is too long. {error}", "context_length_exceeded")
     if isinstance(error, BackendError):
         return HttpError(500, str(error))
     if isinstance(error, ExlkitError):

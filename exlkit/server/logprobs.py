@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from exlkit.generation.results import TokenLogprob
 from exlkit.server.body import Json
@@ -22,13 +23,26 @@ class LogprobWriter:
     def for_chat(self, logprobs: Sequence[TokenLogprob]) -> Json:
         return {"content": [partial(self._chat_entry, logprob) for logprob in logprobs]}
 
-    def for_completion(self, logprobs: Sequence[TokenLogprob]) -> Json:
+    def for_completion(self, logprobs: Sequence[TokenLogprob], first_token: int | None) -> Json:
+        """`first_token` is that of an echoed prompt. Nothing predicts it, so it gets nulls."""
+        tokens = [logprob.token_id for logprob in logprobs]
+        nulls: list[Any] = []
+        if first_token is not None:
+            tokens.insert(0, first_token)
+            nulls.append(None)
         return {
-            "tokens": [self._text(logprob.token_id) for logprob in logprobs],
-            "token_logprobs": [logprob.logprob for logprob in logprobs],
-            "top_logprobs": [partial(self._top_by_text, logprob) for logprob in logprobs],
-            "text_offset": [self._advance_offset(logprob.token_id) for logprob in logprobs],
+            "tokens": [self._text(token) for token in tokens],
+            "token_logprobs": nulls + [logprob.logprob for logprob in logprobs],
+            "top_logprobs": nulls + [partial(self._top_by_text, logprob) for logprob in logprobs],
+            "text_offset": [self._advance_offset(token) for token in tokens],
         }
+
+    def align(self, tokens: Sequence[int], text: str) -> None:
+        """Make the offsets of an echoed prompt's tokens end where its text does.
+
+        The tokens may begin with a BOS or a space that the text does not have.
+        """
+        self._text_offset = len(text) - sum(map(self._characters, tokens))
 
     def _chat_entry(self, logprob: TokenLogprob) -> Json:
         top = [self._describe(token, value) for token, value in logprob.top.items()]
@@ -39,15 +53,20 @@ class LogprobWriter:
         return {"token": self._text(token), "logprob": logprob, "bytes": token_bytes}
 
     def _top_by_text(self, logprob: TokenLogprob) -> dict[str, float]:
-        return {self._text(token): value for token, value in logprob.top.items()}
+        top: dict[str, float] = {}
+        for token, value in logprob.top.items():
+            top.setdefault(self._text(token), value)  # of two with one spelling, the likelier
+        return top
 
     def _text(self, token: int) -> str:
         return self._tokenizer.token_bytes(token).decode(errors="backslashreplace")
 
     def _advance_offset(self, token: int) -> int:
         """Return the offset in characters at which a token starts, and move past it."""
-        offset = self._text_offset
-        # Each character has one byte that is not 10xxxxxx, wherever tokens divide it.
-        first_bytes = [byte for byte in self._tokenizer.token_bytes(token) if byte >> 6 != 2]
-        self._text_offset += len(first_bytes)
+        offset = max(0, self._text_offset)
+        self._text_offset += self._characters(token)
         return offset
+
+    def _characters(self, token: int) -> int:
+        # Each character has one byte that is not 10xxxxxx, wherever tokens divide it.
+        return len([byte for byte in self._tokenizer.token_bytes(token) if byte >> 6 != 2])

@@ -1,31 +1,42 @@
 """Turns the body of a completion request into prompts and options for `Model.stream`."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from exlkit.chat.messages import image_sources, normalize_messages
+from exlkit.chat import tools
+from exlkit.chat.messages import for_template, image_sources, normalize_messages
+from exlkit.chat.tools import Style
+from exlkit.generation.options import CONSTRAINTS, Options
 from exlkit.server.body import Json
 from exlkit.util.errors import RequestError
 from exlkit.util.files import JsonObject
+from exlkit.util.keywords import keyword_names
 
 MAX_CHOICES = 16
 
-# These say nothing of what to generate. There is one model, whatever name it is asked for by.
-_HINTS = (
+# The fields that are read here. The others that a route takes are options of `Model.stream`.
+_COMMON_FIELDS = (
+    "max_completion_tokens",
     "model",
-    "user",
-    "metadata",
-    "store",
-    "service_tier",
-    "safety_identifier",
-    "prompt_cache_key",
-    "prompt_cache_retention",
+    "n",
+    "response_format",
+    "stop_token_ids",
+    "stream",
+    "stream_options",
 )
-# The fields that are read here. Any other is taken as one of exlkit's options.
-_COMMON_FIELDS = ("n", "stream", "stream_options", "response_format", "max_completion_tokens")
-_CHAT_FIELDS = ("messages", "logprobs", "top_logprobs")
-_COMPLETION_FIELDS = ("prompt", "echo", "best_of")
+_COMPLETION_FIELDS = ("best_of", "echo", "prompt")
+_CHAT_FIELDS = (
+    "logprobs",
+    "messages",
+    "modalities",
+    "parallel_tool_calls",
+    "tool_choice",
+    "tools",
+    "top_logprobs",
+)
+ALL_COMPLETION_FIELDS = frozenset([*_COMMON_FIELDS, *_COMPLETION_FIELDS, *keyword_names(Options)])
+ALL_CHAT_FIELDS = frozenset([*_COMMON_FIELDS, *_CHAT_FIELDS, *keyword_names(Options)])
 
 
 @dataclass(slots=True, kw_only=True, eq=False)
@@ -33,12 +44,15 @@ class CompletionRequest:
     """What a client asks of either completion route."""
 
     is_chat: bool
+    model: Any
     prompts: list[Any]
     options: Json  # keywords for `Model.stream`, which checks them
     n: int  # choices for each prompt
     stream: bool
     include_usage: bool
     echo: bool = False
+    functions: Sequence[Json] = field(default_factory=list)  # whose calls are recognised
+    allows_parallel_calls: bool = True
 
     @property
     def choice_count(self) -> int:
@@ -53,22 +67,40 @@ def parse_completion(body: Json) -> CompletionRequest:
     if fields.get_int("best_of", request.n) not in (1, request.n):
         raise fields.invalid("best_of", "left out, as exlkit returns every choice that it makes")
     request.echo = fields.get_bool("echo", False)
-    if request.echo and fields.has("logprobs"):
-        raise RequestError("exlkit gives no logprobs for the prompt. Leave out echo or logprobs.")
+    if fields.get("logprobs") is False:
+        request.options["logprobs"] = None
     return request
 
 
-def parse_chat(body: Json, system: str | None = None) -> CompletionRequest:
+def parse_chat(body: Json, style: Style, system: str | None = None) -> CompletionRequest:
     """Read the body of a request to /v1/chat/completions."""
     fields = JsonObject("The request", body)
     request = _parse_common(fields, _CHAT_FIELDS, is_chat=True)
-    request.prompts = [read_messages(fields, system)]
+    messages = [
+        _shaped(message, index) for index, message in enumerate(read_messages(fields, system))
+    ]
+    if fields.get_list("modalities") not in ([], ["text"]):
+        raise fields.invalid("modalities", '["text"], as exlkit generates only text')
     if fields.get_bool("logprobs", False):
         request.options["logprobs"] = fields.get_int("top_logprobs", 0, least=0)
     elif fields.get("top_logprobs"):
         raise RequestError("top_logprobs needs logprobs to be true.")
-    request.options.setdefault("tool_choice", "auto")
-    request.options.setdefault("separate_reasoning", False)
+
+    functions = tools.checked_functions(fields.get("tools", []))
+    choice = fields.get("tool_choice", "auto")
+    request.allows_parallel_calls = fields.get_bool("parallel_tool_calls", True)
+    request.functions = [] if choice == "none" else functions
+    if request.functions and any(name in request.options for name in CONSTRAINTS):
+        raise RequestError('A constrained reply cannot call tools. Set tool_choice to "none".')
+    if choice not in ("auto", "none"):
+        several = choice == "required" and request.allows_parallel_calls
+        forced = _forced_functions(fields, functions)
+        request.options["grammar"] = tools.call_grammar(forced, style, several)
+    if not style.is_native:
+        messages = tools.as_plain_turns(messages, request.functions)
+    elif request.functions:
+        request.options["tools"] = fields.get("tools")
+    request.prompts = [messages]
     return request
 
 
@@ -95,14 +127,13 @@ def read_messages(fields: JsonObject, system: str | None) -> list[Json]:
 def _parse_common(
     fields: JsonObject, route_fields: Collection[str], is_chat: bool
 ) -> CompletionRequest:
-    not_options = {*_HINTS, *_COMMON_FIELDS, *route_fields}
-    options = {
-        name: value
-        for name, value in fields.values.items()
-        if name not in not_options and value is not None
-    }
+    not_options = {*_COMMON_FIELDS, *route_fields}
+    options = {name: value for name, value in fields.values.items() if name not in not_options}
     if fields.has("max_completion_tokens"):
-        options["max_tokens"] = fields.get_int("max_completion_tokens")
+        options["max_tokens"] = fields.get_int("max_completion_tokens", least=0)
+    if stop_ids := fields.get_list("stop_token_ids"):
+        stops = fields.get("stop", [])
+        options["stop"] = [*stops, *stop_ids] if isinstance(stops, list) else [stops, *stop_ids]
     schema = _read_response_format(fields)
     if schema is not None:
         if "schema" in options:
@@ -113,6 +144,7 @@ def _parse_common(
         raise fields.invalid("n", f"at most {MAX_CHOICES}")
     return CompletionRequest(
         is_chat=is_chat,
+        model=fields.get("model"),
         prompts=[],
         options=options,
         n=n,
@@ -147,3 +179,20 @@ def _read_response_format(fields: JsonObject) -> Any:
                 raise RequestError("response_format.json_schema.schema is missing.")
             return schema
     raise fields.invalid("response_format", "of type text, json_object or json_schema")
+
+
+def _forced_functions(fields: JsonObject, functions: Sequence[Json]) -> Sequence[Json]:
+    match fields.get("tool_choice"):
+        case "required" if functions:
+            return functions
+        case {"type": "function", "function": {"name": name}}:
+            if named := [function for function in functions if function["name"] == name]:
+                return named
+    raise fields.invalid("tool_choice", '"auto", "none", or with tools "required" or one of them')
+
+
+def _shaped(message: Json, index: int) -> Json:
+    shaped = for_template(message, index) | {"content": message["content"]}
+    if shaped["role"] == "developer":
+        shaped["role"] = "system"
+    return shaped

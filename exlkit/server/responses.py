@@ -10,7 +10,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 from starlette.concurrency import run_in_threadpool
-from starlette.types import Receive, Send
+from starlette.types import Send
 
 from exlkit.server.body import Json
 from exlkit.server.choices import Choice, Delta
@@ -20,6 +20,8 @@ from exlkit.util.errors import ExlkitError
 
 # Proxies and clients give up on a connection that is silent, as it is during a long prompt.
 KEEP_ALIVE_SECONDS = 5.0
+# An event with more tokens than this, such as a scored prompt, is written on a thread.
+_MOST_LOGPROBS_INLINE = 16
 _LAST_EVENT = b"data: [DONE]\n\n"
 
 _log = logging.getLogger(__name__)
@@ -52,18 +54,16 @@ class CompletionResponse:
             "model": model_name,
         }
 
-    async def send(self, receive: Receive, send: Send) -> None:
-        """Send it all, or return early if the client disconnects. The body must have been read."""
+    async def send(self, send: Send, disconnect: asyncio.Task[None]) -> None:
+        """Send it all, or return early if `disconnect` ends, as it does when the client goes."""
         send_all = self._send_events if self._request.stream else self._send_whole
         sending = asyncio.create_task(send_all(send))
-        disconnect = asyncio.create_task(_wait_for_disconnect(receive))
         try:
             await asyncio.wait([sending, disconnect], return_when=asyncio.FIRST_COMPLETED)
             if sending.done():
                 sending.result()
         finally:
             sending.cancel()
-            disconnect.cancel()
 
     async def _send_whole(self, send: Send) -> None:
         collected: list[list[Delta]] = [[] for _ in self._choices]
@@ -101,7 +101,10 @@ class CompletionResponse:
                 data = self._head | {"choices": [choice.as_json(delta)]}
                 if delta.finish_reason:
                     data["timings"] = dataclasses.asdict(choice.result.metrics)
-                put(_event(data))
+                if len(delta.logprobs) > _MOST_LOGPROBS_INLINE:
+                    put(await run_in_threadpool(_event, data))
+                else:
+                    put(_event(data))
 
         try:
             await self._follow_choices(forward)
@@ -161,8 +164,3 @@ async def _next_event(events: asyncio.Queue[bytes]) -> bytes:
 async def _send_headers(send: Send, content_type: bytes) -> None:
     headers = [(b"content-type", content_type), (b"cache-control", b"no-cache")]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
-
-
-async def _wait_for_disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

@@ -1,5 +1,6 @@
 """Admits completion requests, starts their streams on the model, and ends them at shutdown."""
 
+import asyncio
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -8,16 +9,20 @@ from starlette.concurrency import run_in_threadpool
 from starlette.types import Receive, Send
 
 from exlkit.generation.options import CONSTRAINTS, Options
+from exlkit.generation.stream import Stream
 from exlkit.model import Model
 from exlkit.server.body import Json
-from exlkit.server.choices import Choice
+from exlkit.server.choices import Choice, Echo
 from exlkit.server.errors import HttpError, shutting_down
+from exlkit.server.fields import FieldFilter
+from exlkit.server.metrics import ServerMetrics
 from exlkit.server.requests import CompletionRequest
 from exlkit.server.responses import CompletionResponse
+from exlkit.util.errors import RequestError, short_repr
 
 
 class Service:
-    """Serves one model under `name`.
+    """Serves one model under `name`, and each of its adapters under the adapter's own.
 
     `defaults` are options for requests that do not give their own. `max_queue` is the most
     sequences that may be running or waiting. `system` opens each chat that has no system message.
@@ -31,15 +36,20 @@ class Service:
         defaults: Mapping[str, Any],
         max_queue: int,
         system: str | None = None,
+        ignores_unknown_fields: bool = False,
     ) -> None:
         self.model = model
         self.name = name
         self.system = system
+        self.field_filter = FieldFilter(ignores_unknown_fields)
+        self.metrics = ServerMetrics(name)
         self.is_stopping = False
         self._defaults = defaults
         self._max_queue = max_queue
         # The requests that hold places in the queue, with the choices that have started.
         self._admitted: dict[CompletionRequest, list[Choice]] = {}
+        # The event loop itself keeps only weak references to tasks.
+        self._recordings: set[asyncio.Task[None]] = set()
 
     @property
     def open_sequences(self) -> int:
@@ -52,18 +62,57 @@ class Service:
             for choice in choices:
                 choice.stream.cancel()
 
+    def unknown_model(self, name: object) -> HttpError:
+        """Return the error for a name under which nothing is served."""
+        names = ", ".join([self.name, *self.model.info.adapters])
+        message = f"There is no model named {short_repr(name)}. Choose from: {names}."
+        return HttpError(404, message, "model_not_found")
+
     async def complete(self, request: CompletionRequest, receive: Receive, send: Send) -> None:
         """Generate a request's choices and send them. An error before the first byte is raised."""
+        keywords = self._keywords_for(request)
         choices = self._admit(request)
         release = partial(self._release, request)
+        disconnect = asyncio.create_task(_wait_for_disconnect(receive))
         try:
-            # Encoding a long prompt or compiling a grammar must not hold up other streams.
-            await run_in_threadpool(self._start_choices, request, choices)
-            if self.is_stopping:
-                raise shutting_down()
-            await CompletionResponse(request, choices, self.name, release).send(receive, send)
+            # Checking options, encoding a prompt and compiling a grammar can each take long, and
+            # must not hold up other streams.
+            options = await run_in_threadpool(lambda: Options(**keywords))
+            for prompt in request.prompts:
+                await run_in_threadpool(self._start_choices, request, prompt, options, choices)
+                if disconnect.done():
+                    return
+                if self.is_stopping:
+                    raise shutting_down()
+            response = CompletionResponse(request, choices, options.adapter or self.name, release)
+            await response.send(send, disconnect)
         finally:
+            disconnect.cancel()
             release()
+
+    def _keywords_for(self, request: CompletionRequest) -> Json:
+        """Return a request's options over the server's defaults."""
+        keywords = dict(self._defaults)
+        if any(name in request.options for name in CONSTRAINTS):
+            for name in CONSTRAINTS:
+                keywords.pop(name, None)
+        keywords |= request.options
+        if (adapter := self._adapter_named(request.model)) is not None:
+            if request.options.get("adapter", adapter) != adapter:
+                raise RequestError("model and adapter name different adapters. Send only one.")
+            keywords["adapter"] = adapter
+        return keywords
+
+    def _adapter_named(self, model_name: Any) -> str | None:
+        """Return the adapter that a request's `model` names, or None if it means the model."""
+        adapters = self.model.info.adapters
+        if model_name in adapters:
+            return str(model_name)
+        # Any name will do while there is nothing to choose. An adapter loaded without a name is
+        # called "default", and serves every request.
+        if model_name in (None, self.name) or adapters in ([], ["default"]):
+            return None
+        raise self.unknown_model(model_name)
 
     def _admit(self, request: CompletionRequest) -> list[Choice]:
         """Take places in the queue for a request, and return the list for its choices."""
@@ -80,26 +129,46 @@ class Service:
         """Give up a request's places, and cancel what is left of it. It may be called twice."""
         for choice in self._admitted.pop(request, []):
             choice.stream.cancel()
+            recording = asyncio.create_task(self._record(choice.stream))
+            self._recordings.add(recording)
+            recording.add_done_callback(self._recordings.discard)
 
-    def _start_choices(self, request: CompletionRequest, choices: list[Choice]) -> None:
-        """Add each choice to the list as it starts, so that an error leaves none running unseen."""
-        options = self._with_defaults(request.options)
-        tokenizer = self.model.tokenizer
-        seed = Options(seed=options.get("seed")).seed
-        for prompt in request.prompts:
-            echo = ""
-            if request.echo:
-                echo = prompt if isinstance(prompt, str) else tokenizer.decode(prompt)
-            for number in range(request.n):
-                stream = self.model.stream(prompt, **options | {"seed": _seed_for(seed, number)})
-                choices.append(Choice(len(choices), stream, request, tokenizer, echo))
+    async def _record(self, stream: Stream) -> None:
+        try:
+            result = await stream
+        except Exception:  # the response has reported it
+            self.metrics.record_error()
+        else:
+            self.metrics.record(result)
 
-    def _with_defaults(self, options: Json) -> Json:
-        defaults = dict(self._defaults)
-        if any(name in options for name in CONSTRAINTS):
-            for name in CONSTRAINTS:
-                defaults.pop(name, None)
-        return defaults | options
+    def _start_choices(
+        self, request: CompletionRequest, prompt: Any, options: Options, choices: list[Choice]
+    ) -> None:
+        """Start the choices of one prompt.
+
+        Each joins the list as it starts, so that an error leaves none running unseen.
+        """
+        echo = self._echo(prompt, options) if request.echo else None
+        for number in range(request.n):
+            stream = self.model.stream(prompt, options, seed=_seed_for(options.seed, number))
+            choices.append(Choice(len(choices), stream, request, self.model.tokenizer, echo))
+
+    def _echo(self, prompt: str | list[int], options: Options) -> Echo:
+        """Return a prompt's text, and its tokens' log-probabilities if they were asked for."""
+        tokens = self.model.encode(prompt)
+        is_scored = options.logprobs is not None
+        if isinstance(prompt, str):
+            text = prompt
+        else:
+            text = self.model.tokenizer.decode(tokens, decode_special_tokens=is_scored)
+        if options.logprobs is None or not tokens:
+            return Echo(text)
+        if len(tokens) == 1:
+            return Echo(text, tokens[0])
+        (logprobs,) = self.model.score(
+            tokens[:1], [tokens[1:]], logprobs=options.logprobs, adapter=options.adapter
+        )
+        return Echo(text, tokens[0], logprobs)
 
 
 def _seed_for(seed: int | None, choice_number: int) -> int | None:
@@ -107,3 +176,8 @@ def _seed_for(seed: int | None, choice_number: int) -> int | None:
     if seed is None or choice_number == 0:
         return seed
     return (seed + choice_number) % 2**64
+
+
+async def _wait_for_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

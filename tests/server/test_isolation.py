@@ -3,10 +3,9 @@
 import json
 import socket
 import threading
-import time
 
 import pytest
-from helpers import GPTQ, backend_of
+from helpers import GPTQ, backend_of, wait_until
 from servers import ask, ask_stream, await_health, send, serving_here
 
 import exlkit
@@ -37,13 +36,6 @@ def start_without_reading(server, stream):
 def stalled_connections(server):
     connections = list(server.uvicorn.server_state.connections)
     return [connection for connection in connections if connection.flow.write_paused]
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 @pytest.mark.parametrize("stream", [False, True])
