@@ -3,7 +3,6 @@
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 
-from exlkit.chat.tools import CLOSE, OPEN, CallParser, Style
 from exlkit.generation.results import Result, TokenLogprob
 from exlkit.generation.stream import Stream
 from exlkit.server.body import Json
@@ -54,7 +53,6 @@ class Choice:
         index: int,
         stream: Stream,
         request: CompletionRequest,
-        style: Style,
         tokenizer: Tokenizer,
         echo: Echo | None,
     ) -> None:
@@ -66,14 +64,6 @@ class Choice:
         if echo is not None and echo.first_token is not None:
             tokens = [echo.first_token, *(logprob.token_id for logprob in echo.logprobs)]
             self._logprob_writer.align(tokens, echo.text)
-        self._parser = CallParser(request.functions, style) if request.functions else None
-        # Where the tags are special tokens, they are missing from the text.
-        self._hidden_tags: dict[int | None, str] = {}
-        if self._parser and not request.options.get("decode_special_tokens"):
-            for tag in (OPEN, CLOSE):
-                if tokenizer.token_to_id(tag) in tokenizer.special_token_ids:
-                    self._hidden_tags[tokenizer.token_to_id(tag)] = tag
-        self._calls_made = 0
         self._calls_sent = 0
         self._has_sent_role = False
 
@@ -87,14 +77,14 @@ class Choice:
         if echo is not None and (echo.text or echo.first_token is not None):
             yield Delta(content=echo.text, logprobs=echo.logprobs, first_token=echo.first_token)
         async for chunk in self.stream:
-            tags = "".join(self._hidden_tags.get(token, "") for token in chunk.token_ids)
-            delta = self._parse(chunk.text + tags, is_last=False)
-            delta.logprobs = chunk.logprobs or []
+            delta = Delta(
+                content=chunk.content,
+                tool_calls=[call.as_dict() for call in chunk.tool_calls],
+                logprobs=chunk.logprobs or [],
+            )
             if delta.content or delta.tool_calls or delta.logprobs:
                 yield delta
-        last = self._parse("", is_last=True)
-        last.finish_reason = self._finish_reason()
-        yield last
+        yield Delta(finish_reason=self._finish_reason())
 
     def as_json(self, delta: Delta) -> Json:
         """Return the entry of `choices` for the next delta, or for all of them joined."""
@@ -130,29 +120,11 @@ class Choice:
 
     def _finish_reason(self) -> str:
         reason = FINISH_REASONS.get(self.result.finish_reason)
-        if self._has_enough_calls or (self._calls_made and reason == "stop"):
-            return "tool_calls"
         if reason is None:  # nothing else cancels a stream that is still being read
             raise shutting_down()
+        if reason == "stop" and self.result.tool_calls:
+            return "tool_calls"
         return reason
-
-    @property
-    def _has_enough_calls(self) -> bool:
-        return self._calls_made > 0 and not self._request.allows_parallel_calls
-
-    def _parse(self, text: str, is_last: bool) -> Delta:
-        delta = Delta()
-        for part in self._parser.push(text, is_last) if self._parser else [text]:
-            if self._has_enough_calls:
-                break
-            if isinstance(part, str):
-                delta.content += part
-            else:
-                delta.tool_calls.append(part)
-                self._calls_made += 1
-        if self._has_enough_calls:
-            self.stream.cancel()
-        return delta
 
 
 def _whole_message(delta: Delta) -> Json:

@@ -1,13 +1,11 @@
 """Turns the body of a completion request into prompts and options for `Model.stream`."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
-from exlkit.chat import tools
-from exlkit.chat.messages import for_template, image_sources, normalize_messages
-from exlkit.chat.tools import Style
-from exlkit.generation.options import CONSTRAINTS, Options
+from exlkit.chat.messages import image_sources, normalize_messages
+from exlkit.generation.options import Options
 from exlkit.server.body import Json
 from exlkit.util.errors import RequestError
 from exlkit.util.files import JsonObject
@@ -30,9 +28,6 @@ _CHAT_FIELDS = (
     "logprobs",
     "messages",
     "modalities",
-    "parallel_tool_calls",
-    "tool_choice",
-    "tools",
     "top_logprobs",
 )
 ALL_COMPLETION_FIELDS = frozenset([*_COMMON_FIELDS, *_COMPLETION_FIELDS, *keyword_names(Options)])
@@ -51,8 +46,6 @@ class CompletionRequest:
     stream: bool
     include_usage: bool
     echo: bool = False
-    functions: Sequence[Json] = field(default_factory=list)  # whose calls are recognised
-    allows_parallel_calls: bool = True
 
     @property
     def choice_count(self) -> int:
@@ -72,35 +65,19 @@ def parse_completion(body: Json) -> CompletionRequest:
     return request
 
 
-def parse_chat(body: Json, style: Style, system: str | None = None) -> CompletionRequest:
+def parse_chat(body: Json, system: str | None = None) -> CompletionRequest:
     """Read the body of a request to /v1/chat/completions."""
     fields = JsonObject("The request", body)
     request = _parse_common(fields, _CHAT_FIELDS, is_chat=True)
-    messages = [
-        _shaped(message, index) for index, message in enumerate(read_messages(fields, system))
-    ]
+    request.prompts = [read_messages(fields, system)]
     if fields.get_list("modalities") not in ([], ["text"]):
         raise fields.invalid("modalities", '["text"], as exlkit generates only text')
     if fields.get_bool("logprobs", False):
         request.options["logprobs"] = fields.get_int("top_logprobs", 0, least=0)
     elif fields.get("top_logprobs"):
         raise RequestError("top_logprobs needs logprobs to be true.")
-
-    functions = tools.checked_functions(fields.get("tools", []))
-    choice = fields.get("tool_choice", "auto")
-    request.allows_parallel_calls = fields.get_bool("parallel_tool_calls", True)
-    request.functions = [] if choice == "none" else functions
-    if request.functions and any(name in request.options for name in CONSTRAINTS):
-        raise RequestError('A constrained reply cannot call tools. Set tool_choice to "none".')
-    if choice not in ("auto", "none"):
-        several = choice == "required" and request.allows_parallel_calls
-        forced = _forced_functions(fields, functions)
-        request.options["grammar"] = tools.call_grammar(forced, style, several)
-    if not style.is_native:
-        messages = tools.as_plain_turns(messages, request.functions)
-    elif request.functions:
-        request.options["tools"] = fields.get("tools")
-    request.prompts = [messages]
+    request.options.setdefault("tool_choice", "auto")
+    request.options.setdefault("separate_reasoning", False)
     return request
 
 
@@ -179,20 +156,3 @@ def _read_response_format(fields: JsonObject) -> Any:
                 raise RequestError("response_format.json_schema.schema is missing.")
             return schema
     raise fields.invalid("response_format", "of type text, json_object or json_schema")
-
-
-def _forced_functions(fields: JsonObject, functions: Sequence[Json]) -> Sequence[Json]:
-    match fields.get("tool_choice"):
-        case "required" if functions:
-            return functions
-        case {"type": "function", "function": {"name": name}}:
-            if named := [function for function in functions if function["name"] == name]:
-                return named
-    raise fields.invalid("tool_choice", '"auto", "none", or with tools "required" or one of them')
-
-
-def _shaped(message: Json, index: int) -> Json:
-    shaped = for_template(message, index) | {"content": message["content"]}
-    if shaped["role"] == "developer":
-        shaped["role"] = "system"
-    return shaped
