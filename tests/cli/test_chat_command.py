@@ -137,3 +137,13 @@ def test_mistakes(tmp_path):
         "chat", "-m", GPTQ, stdin=f"/retry\n/load {tmp_path}/bad.json\n/set x 1".encode()
     )
     assert done.returncode == 1 and done.stderr.count("error:") == 3
+
+
+def test_load_asks_twice_before_it_drops_an_unsaved_chat_and_plain_is_plain(terminal, tmp_path):
+    write_json(tmp_path / "a.json", [{"role": "user", "content": "Earlier"}])
+    child = terminal("chat", "--plain", "--choices", "**as is**")
+    assert "**as is**" in say(child, "hello", "first token")
+    say(child, "/load a.json", "unsaved")
+    say(child, "/history", "hello")
+    say(child, "/load a.json", "unsaved")
+    say(child, "/load a.json", "user: Earlier")

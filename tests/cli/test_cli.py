@@ -1,14 +1,17 @@
 import json
 import os
+import re
 import signal
 import subprocess
 
 import pytest
 from helpers import EXL2, EXLKIT, GPTQ, ROOT, run_cli
 
+from exlkit import Stream
 from exlkit.cli.flags import read_config
 from exlkit.cli.main import COMMANDS, build_parser, main
 from exlkit.cli.terminal import harmless
+from exlkit.util import progress
 
 SHORT = ["-n", "8", "--seed", "0"]
 ENDLESS = [*EXLKIT, "generate", "-m", GPTQ, "-l", "200000", "--ignore-eos", "Hi"]
@@ -231,3 +234,24 @@ def test_logprobs_are_printed(capsys, model):
     printed = [float(line.split()[0]) for line in capsys.readouterr().err.splitlines()]
     wanted = model.generate("Hi", max_tokens=8, seed=0, logprobs=2).logprobs
     assert printed == pytest.approx([position.logprob for position in wanted], abs=1e-4)
+
+
+def test_a_terminal_gets_a_bar_only_while_a_prompt_is_slow(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "stderr_is_terminal", lambda: True)
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(Stream, "progress", progress.Progress("prompt", 1, 4))
+    for waits, has_bar in [([True], False), ([True, False], True)]:
+        monkeypatch.setattr(Stream, "wait", lambda stream, seconds, waits=waits: waits.pop())
+        assert main(["generate", "-m", str(GPTQ), *SHORT, "Hi"]) == 0
+        assert bool(re.search("Reading the prompt.*25%", capsys.readouterr().err)) == has_bar
+
+
+def test_adapters_are_chosen_by_name(result_of):
+    adapter = ROOT / "tests/data/families/tiny-llama-lora-qv"
+    flags = ["-m", GPTQ, "-n", "1", "--logprobs", "0", "--temperature", "0", "Hi"]
+    plain = result_of(*flags)["logprobs"]
+    adapted = result_of(*flags, "--lora", adapter)["logprobs"]
+    named = ["--lora", f"a={adapter}", "--lora", f"b={adapter}"]
+    assert adapted != plain == result_of(*flags, *named)["logprobs"]
+    assert result_of(*flags, *named, "--adapter", "b")["logprobs"] == adapted

@@ -2,6 +2,7 @@
 
 import base64
 import os
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +25,7 @@ SETTABLE_NAMES = ["system", "system_file", *VALUE_TYPES]
 _KEYS_HELP = """\
 Ctrl-C ends a reply, Alt-Enter starts a new line, and Tab completes a command or a path.
 Begin a message with // to send a /."""
+_HELP_COLUMNS = 72
 _RECAP_CHARACTERS = 400
 
 
@@ -88,8 +90,10 @@ class SlashCommands:
         self._unsent_edit = None
 
     def _help(self) -> None:
+        is_narrow = shutil.get_terminal_size().columns < _HELP_COLUMNS
         for name, command in self.commands.items():
-            note(f"{name + ' ' + command.argument:<21}{command.summary}")
+            usage = f"{name} {command.argument}"
+            note(f"{usage}\n  {command.summary}" if is_narrow else f"{usage:<21}{command.summary}")
         note(_KEYS_HELP)
 
     def _quit(self) -> None:
@@ -136,6 +140,7 @@ class SlashCommands:
             note("The message is empty or unchanged, so nothing was sent.")
             return
         self._unsent_edit = text  # if it cannot be answered, the next /edit opens it again
+        note(describe_message({"role": "user", "content": text}, _RECAP_CHARACTERS))
         if index is None:
             self._send(text)
         else:
