@@ -15,9 +15,11 @@ from exlkit.util.files import read_text
 from exlkit.util.keywords import SWITCH, TEXT, ValueType, keyword_fields, keyword_names
 
 MODEL_HELP = "a folder, or a hub name with an optional @revision"
+# What --think sets in the chat template, as Qwen3 and others spell it.
+THINKING_VARIABLE = "enable_thinking"
 
 # The keys that a config may hold beside the keywords of `load` and of a request.
-_COMMAND_KEYS = {"model": TEXT, "system": TEXT, "system_file": TEXT, "raw": SWITCH}
+_COMMAND_KEYS = {"model": TEXT, "system": TEXT, "system_file": TEXT, "raw": SWITCH, "think": SWITCH}
 _PATH_KEYS = ("model", "draft_model", "chat_template", "llama_bench")
 # Keys that cannot stand together. Setting one removes these from the configs that came before.
 _CONFLICTING_KEYS = {
@@ -180,7 +182,10 @@ def _beside(config: Path, location: Any) -> Any:
 def chosen_values(
     arguments: argparse.Namespace, read: Callable[[Path], dict[str, Any]] = read_config
 ) -> dict[str, Any]:
-    """Merge the config files in their order, and then the flags. A later value wins."""
+    """Merge the config files in their order, and then the flags. A later value wins.
+
+    Template variables are merged one by one, and `think` becomes one of them.
+    """
     layers = [read(path) for path in arguments.config]
     layers.append({name: value for name, value in vars(arguments).items() if value is not None})
     values: dict[str, Any] = {}
@@ -188,7 +193,20 @@ def chosen_values(
         for key in layer:
             for conflicting_key in _CONFLICTING_KEYS.get(key, ()):
                 values.pop(conflicting_key, None)
+        variables = values.get("chat_template_kwargs", {}) | _template_variables(layer)
         values |= layer
+        values.pop("think", None)
+        if variables or "chat_template_kwargs" in values:
+            values["chat_template_kwargs"] = variables
     if arguments.quiet:
         values.setdefault("progress", False)
     return values
+
+
+def _template_variables(layer: dict[str, Any]) -> dict[str, Any]:
+    """Return the template variables that one config, or the flags, set."""
+    options = Options(chat_template_kwargs=layer.get("chat_template_kwargs"))
+    variables = dict(options.chat_template_kwargs or {})
+    if "think" in layer:
+        variables[THINKING_VARIABLE] = layer["think"]
+    return variables

@@ -7,6 +7,7 @@ import sys
 
 from exlkit.cli import flags, prompts, stdin
 from exlkit.cli.main import INTERRUPTED
+from exlkit.cli.reply_text import TextView
 from exlkit.cli.terminal import follow, print_logprobs, write_reply
 from exlkit.generation.options import Options
 from exlkit.loading.settings import Settings
@@ -30,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     prompts.add_file_argument(parser, "put a file's text before the prompt")
     add("--image", action="append", default=[], metavar="FILE", help="show it too; may be repeated")
     add("--json", action="store_true", help="print the whole result as JSON")
+    add("--plain", action="store_true", help="print what the model wrote, with nothing dimmed")
     prompts.add_arguments(parser)
 
 
@@ -45,6 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
     text = _prompt_text(arguments, is_prompt_on_stdin)
 
     with load(values.get("model"), **settings) as model:
+        prompts.warn_if_thinking_is_fixed(model, options)
         # Loading has given a program that feeds the pipe some time to write.
         if not is_prompt_on_stdin and "-" not in arguments.files:
             stdin.warn_if_unread()
@@ -60,8 +63,9 @@ def run(arguments: argparse.Namespace) -> int:
             result = follow(stream, lambda chunk: None, show_progress)
             print(json.dumps(dataclasses.asdict(result)), flush=True)
         else:
-            result = follow(stream, lambda chunk: write_reply(chunk.text), show_progress)
-            if not result.text.endswith("\n"):
+            view = TextView(options, arguments.plain)
+            result = follow(stream, view.add, show_progress)
+            if view.last_character != "\n":
                 write_reply("\n")
             print_logprobs(result, model.tokenizer)
     if not arguments.quiet:

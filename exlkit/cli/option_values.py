@@ -68,6 +68,13 @@ def read_option(
     return _checked(name, value)
 
 
+def read_switch(name: str, text: str) -> bool:
+    word = text.strip().lower()
+    if word not in _TRUE + _FALSE:
+        raise RequestError(f"{name} is {short_repr(text)}, and should be true or false.")
+    return word in _TRUE
+
+
 def is_missing(value: Any) -> bool:
     """Return whether a JSON value is null, or the NaN that pandas puts in its place."""
     return value is None or (isinstance(value, float) and math.isnan(value))
@@ -101,9 +108,7 @@ def _read_scalar(name: str, value: str | float, decimal_comma: bool) -> Any:
         return None
     parse = VALUE_TYPES[name].parse
     if parse is None:
-        if text not in _TRUE + _FALSE:
-            raise _invalid(name, value)
-        return text in _TRUE
+        return read_switch(name, str(value))
     if parse is int:
         return _checked(name, _whole_number(name, text, value))
     if _THOUSANDS.fullmatch(text) and "," in text and not decimal_comma:

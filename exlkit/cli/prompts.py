@@ -1,6 +1,7 @@
 """The flags that `generate`, `chat` and `batch` share, and how their text becomes a prompt."""
 
 import argparse
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from exlkit.model import Model
 from exlkit.util.errors import ExlkitError, RequestError
 from exlkit.util.files import read_text
 from exlkit.util.keywords import integer
+
+_log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser, can_be_raw: bool = True) -> None:
@@ -41,6 +44,11 @@ def add_arguments(parser: argparse.ArgumentParser, can_be_raw: bool = True) -> N
         type=flags.flag_type(integer(0)),
         metavar="ID",
         help="also end at this token id; may be repeated",
+    )
+    generating.add_argument(
+        "--think",
+        action=argparse.BooleanOptionalAction,
+        help="switch a reasoning model's thinking on or off, if its template can",
     )
     flags.add_keywords(parser, "loading", Settings)
 
@@ -106,6 +114,16 @@ def check_raw(values: Mapping[str, Any]) -> None:
 def check_options(model: Model, options: Mapping[str, Any], values: Mapping[str, Any]) -> None:
     """Raise now for options that this model would refuse with any prompt, such as a bad regex."""
     model.stream(as_prompt(model, "?", values), **options).cancel()
+
+
+def warn_if_thinking_is_fixed(model: Model, options: Mapping[str, Any]) -> None:
+    """Warn that --think or --no-think does nothing, if the template never reads its variable."""
+    is_asked = flags.THINKING_VARIABLE in options.get("chat_template_kwargs", {})
+    if is_asked and flags.THINKING_VARIABLE not in (model.info.chat_template or ""):
+        _log.warning(
+            "This model's chat template has no %s, so its thinking cannot be switched on or off.",
+            flags.THINKING_VARIABLE,
+        )
 
 
 def is_chat(model: Model, values: Mapping[str, Any], images: Sequence[Any]) -> bool:

@@ -9,6 +9,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from exlkit import Chunk
 from exlkit.cli.chat import display
 
 CONSTRUCTS = [
@@ -38,7 +39,7 @@ def shown(monkeypatch):
         view = display.MarkdownView(console)
         for piece in pieces:
             view._next_draw = 0
-            view.add(piece)
+            view.add(Chunk(text=piece, token_ids=[], content=piece))
         view.finish()
         return screen.getvalue()
 

@@ -16,6 +16,9 @@ def result_record(row: Row, result: Result, run: dict[str, Any]) -> Record:
         "text": result.text,
         "finish_reason": result.finish_reason,
         "error": None,
+        "content": result.content,
+        "reasoning": result.reasoning,
+        "tool_calls": [dataclasses.asdict(call) for call in result.tool_calls],
         "prompt_tokens": len(result.prompt_token_ids),
         "generated_tokens": len(result.token_ids),
     }

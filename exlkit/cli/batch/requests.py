@@ -43,6 +43,11 @@ def _options(row: Row, fields: dict[str, Any], defaults: Mapping[str, Any]) -> d
     if any(name in row_options for name in CONSTRAINTS):
         for name in CONSTRAINTS:
             options.pop(name, None)
+    if "chat_template_kwargs" in row_options:
+        default_variables = options.get("chat_template_kwargs", {})
+        row_options["chat_template_kwargs"] = (
+            default_variables | row_options["chat_template_kwargs"]
+        )
     return options | row_options
 
 

@@ -127,8 +127,14 @@ class Batch:
     def _runner(self) -> Runner:
         settings = flags.pick(self._values, Settings)
         model = self._resources.enter_context(load(self._values.get("model"), **settings))
-        # A mistake in the flags would otherwise be recorded against every row.
-        prompts.check_options(model, flags.pick(self._values, Options), self._values)
+        options = flags.pick(self._values, Options)
+        prompts.warn_if_thinking_is_fixed(model, options)
+        # A mistake in the flags would otherwise be recorded against every row. These two options
+        # can be judged only with a row's own messages and tools.
+        options.pop("continue_final_message", None)
+        if "tools" not in options:
+            options.pop("tool_choice", None)
+        prompts.check_options(model, options, self._values)
         return Runner(model, self._values, self._source.path.parent, self._arguments.batch_size)
 
     def _report(self, output: OutputFile) -> None:

@@ -53,6 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
                 "continue raw text with exlkit generate."
             )
         prompts.check_options(model, options, {})
+        prompts.warn_if_thinking_is_fixed(model, options)
         if arguments.load is not None:
             show_where_it_stood(conversation)
         session = Session(

@@ -2,8 +2,9 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 from rich.console import Console
 from rich.live import Live
@@ -11,25 +12,32 @@ from rich.segment import Segment, Segments
 from rich.text import Text
 
 from exlkit.cli.chat.markdown import MarkdownStyler, StyledLine, wrap
-from exlkit.cli.terminal import harmless, write_reply
+from exlkit.cli.reply_text import TextView, describe_call
+from exlkit.cli.terminal import harmless
 from exlkit.generation.results import Chunk
 
 _REDRAW_SECONDS = 0.05
 
 
 @contextmanager
-def reply_display(plain: bool) -> Iterator[Callable[[Chunk], None]]:
-    """Give the function that shows each chunk of one reply."""
+def reply_display(
+    options: Mapping[str, Any], plain: bool, content_so_far: str = ""
+) -> Iterator[Callable[[Chunk], None]]:
+    """Give the function that shows each chunk of one reply.
+
+    A reply that is being continued may be inside a code block, so a styled one is shown again from
+    its start, `content_so_far`.
+    """
     if plain or not sys.stdout.isatty():
         try:
-            yield lambda chunk: write_reply(chunk.text)
+            yield TextView(options, plain).add
         finally:
             print(flush=True)
         return
-    view = MarkdownView(Console())
+    view = MarkdownView(Console(), content_so_far)
     with _no_echo():
         try:
-            yield lambda chunk: view.add(chunk.text)
+            yield view.add
         finally:
             view.finish()
 
@@ -56,15 +64,28 @@ def _no_echo() -> Iterator[None]:
 class MarkdownView:
     """Prints each finished line once, and redraws only the last, so that long replies scroll."""
 
-    def __init__(self, console: Console) -> None:
+    def __init__(self, console: Console, opening_text: str = "") -> None:
         self._console = console
         self._live = Live(console=console, auto_refresh=False, transient=True)
         self._styler = MarkdownStyler()
-        self._unfinished_line = ""
+        self._unprinted_text = opening_text
+        self._is_reasoning = False
         self._next_draw = 0.0
 
-    def add(self, text: str) -> None:
-        self._unfinished_line += text
+    def add(self, chunk: Chunk) -> None:
+        if chunk.reasoning:
+            self._is_reasoning = True
+            self._unprinted_text += chunk.reasoning
+        if self._is_reasoning and (chunk.content or chunk.tool_calls):
+            self._print([*self._take_all_lines(), StyledLine(Text())])
+            self._is_reasoning = False
+        self._unprinted_text += chunk.content
+        for call in chunk.tool_calls:
+            text = Text(harmless(describe_call(call.name, call.arguments)), "yellow")
+            self._print([*self._take_all_lines(), StyledLine(text)])
+        self._redraw()
+
+    def _redraw(self) -> None:
         began = time.monotonic()
         if began < self._next_draw:
             return
@@ -81,12 +102,17 @@ class MarkdownView:
     def finish(self) -> None:
         self._live.update("")
         self._live.stop()
-        if self._unfinished_line and not self._unfinished_line.endswith("\n"):
-            self._unfinished_line += "\n"
-        self._print([*self._take_whole_lines(), *self._styler.end_table(self._console.width)])
+        self._print(self._take_all_lines())
+
+    def _take_all_lines(self) -> list[StyledLine]:
+        if self._unprinted_text and not self._unprinted_text.endswith("\n"):
+            self._unprinted_text += "\n"
+        return [*self._take_whole_lines(), *self._styler.end_table(self._console.width)]
 
     def _take_whole_lines(self) -> list[StyledLine]:
-        *lines, self._unfinished_line = self._unfinished_line.split("\n")
+        *lines, self._unprinted_text = self._unprinted_text.split("\n")
+        if self._is_reasoning:
+            return [_reasoning_line(line) for line in lines]
         width = self._console.width
         return [styled for line in lines for styled in self._styler.add_line(harmless(line), width)]
 
@@ -94,7 +120,11 @@ class MarkdownView:
         """Return as much of the unfinished text as the screen has rows for."""
         width = self._console.width
         rows: list[Text] = []
-        for line in self._styler.preview(harmless(self._unfinished_line)):
+        if self._is_reasoning:
+            lines = [_reasoning_line(self._unprinted_text)]
+        else:
+            lines = self._styler.preview(harmless(self._unprinted_text))
+        for line in lines:
             for row in wrap(line, width):
                 rows += row.wrap(self._console, width, overflow="fold")
         visible_rows = max(1, self._console.height - 2)
@@ -110,3 +140,7 @@ class MarkdownView:
                 )
                 segments.append(Segment.line())
         self._console.print(Segments(segments), crop=False)
+
+
+def _reasoning_line(line: str) -> StyledLine:
+    return StyledLine(Text(harmless(line), "dim"), wrap_indent=0)

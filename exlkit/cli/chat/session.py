@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from exlkit.chat.messages import join_content
 from exlkit.cli import prompts
 from exlkit.cli.chat.conversation import Conversation, Message
 from exlkit.cli.chat.display import reply_display
+from exlkit.cli.chat.transcript import text_of
 from exlkit.cli.terminal import follow, note, print_logprobs
 from exlkit.generation.results import Result
 from exlkit.model import Model
@@ -47,10 +49,27 @@ class Session:
     def answer(self, turns: list[Message]) -> None:
         """Make these turns and their reply the conversation. On an error it stays as it was."""
         result = self._generate(turns, self.options)
-        self.conversation.turns = [*turns, {"role": "assistant", "content": result.text}]
+        self.conversation.turns = [*turns, result.message]
         self._report(result)
 
-    def _generate(self, turns: list[Message], options: dict[str, Any]) -> Result:
+    def continue_reply(self) -> None:
+        """Let the model go on with its last reply, which must be the last turn."""
+        *earlier, reply = self.conversation.turns
+        options = self.options | {"continue_final_message": True}
+        result = self._generate(self.conversation.turns, options, text_of(reply))
+        longer = reply | {"content": join_content(reply["content"], result.content)}
+        if result.reasoning:
+            longer["reasoning_content"] = (reply.get("reasoning_content") or "") + result.reasoning
+        if result.tool_calls:
+            longer["tool_calls"] = result.message["tool_calls"]
+        self.conversation.turns = [*earlier, longer]
+        if not result.text and result.finish_reason == "eos":
+            note("The model has nothing to add.")
+        self._report(result)
+
+    def _generate(
+        self, turns: list[Message], options: dict[str, Any], content_so_far: str = ""
+    ) -> Result:
         messages = self.conversation.with_system(turns)
         fitting_messages = self._fitted(messages, options)
         stream = self.model.stream(fitting_messages, **options)
@@ -58,7 +77,7 @@ class Session:
         newly_dropped = dropped_count - self.conversation.dropped_count
         if newly_dropped > 0:
             note(f"The context is full, so the oldest {newly_dropped} messages were dropped.")
-        with reply_display(self.plain) as show:
+        with reply_display(options, self.plain, content_so_far) as show:
             result = follow(stream, show, self.show_progress)
         self.conversation.dropped_count = dropped_count
         return result
@@ -76,6 +95,8 @@ class Session:
         print_logprobs(result, self.model.tokenizer)
         if self.quiet:
             return
+        if result.tool_calls:
+            note("Type /result and the tool's output to answer each call.")
         summary = str(result.metrics)
         if result.finish_reason != "eos":
             summary += f" | {prompts.describe_ending(result.finish_reason)}"

@@ -8,19 +8,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from exlkit.chat.messages import image_sources
-from exlkit.cli import file_values, prompts
+from exlkit.cli import file_values, flags, prompts
 from exlkit.cli.chat.conversation import Conversation, Message
 from exlkit.cli.chat.editor import edit_text
 from exlkit.cli.chat.session import Session
-from exlkit.cli.chat.transcript import count_of_messages, describe_message, text_of
-from exlkit.cli.option_values import VALUE_TYPES, read_option
+from exlkit.cli.chat.transcript import calls_of, count_of_messages, describe_message, text_of
+from exlkit.cli.option_values import VALUE_TYPES, read_option, read_switch
 from exlkit.cli.terminal import note, write_reply
 from exlkit.generation.options import CONSTRAINTS
 from exlkit.util.errors import ExlkitError, did_you_mean, short_repr
 from exlkit.util.files import read_bytes, read_text
 from exlkit.vision.images import open_image
 
-SETTABLE_NAMES = ["system", "system_file", *VALUE_TYPES]
+SETTABLE_NAMES = ["system", "system_file", "think", *VALUE_TYPES]
 
 _KEYS_HELP = """\
 Ctrl-C ends a reply, Alt-Enter starts a new line, and Tab completes a command or a path.
@@ -50,6 +50,7 @@ class SlashCommands:
         self.commands = {
             "/help": Command("", "show this", self._help),
             "/retry": Command("", "answer the last message again", self._retry),
+            "/continue": Command("", "let the model go on with its last reply", self._continue),
             "/undo": Command("", "take back the last message, /reset or /load", self._undo),
             "/edit": Command(
                 "[new|reply]", "edit your last message, a new one, or the reply", self._edit
@@ -59,6 +60,7 @@ class SlashCommands:
             "/set": Command("[NAME [VALUE]]", "change, unset or list options", self._set),
             "/file": Command("FILE", "put a file's text in the next message", self._attach_file),
             "/image": Command("FILE", "put a picture in the next message", self._attach_image),
+            "/result": Command("TEXT", "answer the model's tool call", self._answer_call),
             "/save": Command("FILE", "write the conversation as JSON", self._save),
             "/load": Command("FILE", "go on from a saved one", self._load),
             "/quit": Command("", "leave (or Ctrl-D)", self._quit),
@@ -66,7 +68,10 @@ class SlashCommands:
 
     def handle(self, line: str) -> None:
         """Run a command, or send any other line as a message. /quit raises EOFError."""
-        is_command = line.startswith("/") and not line.startswith("//") and "\n" not in line.strip()
+        is_command = line.startswith("/") and not line.startswith("//")
+        # Pasted text may begin with a slash, so of several lines only these are commands.
+        if "\n" in line.strip() and not line.startswith(("/result ", "/set ")):
+            is_command = False
         if not is_command:
             if line.strip():
                 self._send(line[1:] if line.startswith("//") else line)
@@ -105,6 +110,31 @@ class SlashCommands:
         if index is None:
             raise ExlkitError("There is no message to answer again.")
         self._session.answer(conversation.turns[: index + 1])
+
+    def _continue(self) -> None:
+        turns = self._session.conversation.turns
+        if not turns or turns[-1]["role"] != "assistant":
+            raise ExlkitError("There is no reply to continue.")
+        if calls_of(turns[-1]):
+            raise ExlkitError("The last reply called a tool. Answer it with /result.")
+        self._session.continue_reply()
+
+    def _answer_call(self, output: str) -> None:
+        """Add the result of the first call that has none. After the last, the model goes on."""
+        conversation = self._session.conversation
+        index = conversation.last_index_of("assistant", "user")
+        unanswered = []
+        if index is not None:
+            result_count = len(conversation.turns) - index - 1
+            unanswered = calls_of(conversation.turns[index])[result_count:]
+        if not unanswered:
+            raise ExlkitError("There is no tool call to answer.")
+        result = {"role": "tool", "tool_call_id": unanswered[0].get("id"), "content": output}
+        if len(unanswered) == 1:
+            self._session.answer([*conversation.turns, result])
+        else:
+            conversation.turns = [*conversation.turns, result]
+            note(f"Now give the /result of {unanswered[1]['function'].get('name')}.")
 
     def _undo(self) -> None:
         session = self._session
@@ -192,6 +222,8 @@ class SlashCommands:
         elif name == "system_file":
             path = _path_argument("/set system_file", text)
             session.conversation.system = file_values.read_system_file(str(path))
+        elif name == "think":
+            self._set_thinking(text)
         elif name in VALUE_TYPES:
             self._set_option(name, text)
         elif name:
@@ -213,6 +245,17 @@ class SlashCommands:
         if value is not None:
             options[name] = value
         prompts.check_options(self._session.model, options, {})
+        self._session.options = options
+
+    def _set_thinking(self, text: str) -> None:
+        options = dict(self._session.options)
+        variables = dict(options.pop("chat_template_kwargs", {}))
+        variables.pop(flags.THINKING_VARIABLE, None)
+        if text:
+            variables[flags.THINKING_VARIABLE] = read_switch("think", text)
+        if variables:
+            options["chat_template_kwargs"] = variables
+        prompts.warn_if_thinking_is_fixed(self._session.model, options)
         self._session.options = options
 
     def _attach_file(self, argument: str) -> None:
