@@ -60,7 +60,7 @@ def find_file(name: str, folder: Path = Path()) -> Path | None:
 def read_system_file(name: str, folder: Path = Path()) -> str:
     """Return a system message from a file, without the blank space that ends the file."""
     path = find_file(name, folder) or folder / name
-    text = read_text(path).replace("\r", "\n").rstrip()
+    text = read_text(path).rstrip()
     if not text:
         raise ExlkitError(f"{path} is empty.")
     return text

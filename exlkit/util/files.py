@@ -108,8 +108,11 @@ def _copy_permissions(original: Path, replacement: Path) -> None:
 
 
 def read_text(path: Path, limit: int = MAX_CONFIG_BYTES) -> str:
-    """Return the text of a file of at most `limit` bytes, whatever the locale is."""
-    return decode_text(read_bytes(path, limit), str(path))
+    """Return the text of a file of at most `limit` bytes, whatever the locale is.
+
+    As with `open`, every kind of line ending becomes a line feed.
+    """
+    return decode_text(read_bytes(path, limit), str(path)).replace("\r", "\n")
 
 
 def open_text(binary: Any) -> io.TextIOWrapper:

@@ -168,7 +168,7 @@ def test_a_repeated_flag_says_what_it_drops(capsys):
 
 def test_a_config_may_name_files_beside_it(tmp_path):
     (tmp_path / "s.json").write_text('{"const": 7}', encoding="utf-16")
-    (tmp_path / "g.gbnf").write_text('root ::= "a"')
+    (tmp_path / "g.gbnf").write_bytes(b'# old Mac\rroot ::= "a"')
     (tmp_path / "system.txt").write_text("Be brief.\r\n", encoding="utf-8-sig")
     config = tmp_path / "c.toml"
     config.write_text('schema = "s.json"\nsystem-file = "system.txt"')
@@ -177,7 +177,7 @@ def test_a_config_may_name_files_beside_it(tmp_path):
     config.write_text('lora = { poet = "poet", hub = "OWNER/NAME" }')
     assert read_config(config) == {"lora": {"poet": str(tmp_path / "poet"), "hub": "OWNER/NAME"}}
     config.write_text('grammar = "g.gbnf"')
-    assert read_config(config) == {"grammar": 'root ::= "a"'}
+    assert read_config(config) == {"grammar": '# old Mac\nroot ::= "a"'}
 
 
 def test_a_bad_schema_file_gets_its_line_and_column(tmp_path, capsys):

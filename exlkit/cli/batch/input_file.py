@@ -95,12 +95,7 @@ class InputFile:
 def open_input(path: Path, format_name: str | None, quotes: bool | None) -> Iterator[InputFile]:
     """Copy the input to a temporary file, so that saving over it cannot disturb a long run."""
     with tempfile.TemporaryFile() as copy:
-        try:
-            with path.open("rb") as original:
-                shutil.copyfileobj(original, copy)
-            copy.flush()
-        except OSError as error:
-            raise unreadable(path, error) from None
+        _copy_file(path, copy)
         state_at_start = _size_and_time(path)
         format_by_name = _FORMAT_BY_SUFFIX.get(path.suffix.lower(), "lines")
         source = InputFile(path, copy, format_name or format_by_name, quotes)
@@ -109,6 +104,22 @@ def open_input(path: Path, format_name: str | None, quotes: bool | None) -> Iter
         yield source
     if _size_and_time(path) != state_at_start:
         _log.warning("%s changed during the run, which used it as it was at the start.", path)
+
+
+def _copy_file(path: Path, copy: IO[bytes]) -> None:
+    try:
+        original = path.open("rb")
+    except OSError as error:
+        raise unreadable(path, error) from None
+    try:
+        with original:
+            shutil.copyfileobj(original, copy)
+        copy.flush()
+    except OSError as error:
+        raise ExlkitError(
+            f"Cannot copy {path} into {tempfile.gettempdir()}: {error.strerror}. "
+            "Set TMPDIR to a folder that has room for it."
+        ) from None
 
 
 def _size_and_time(path: Path) -> tuple[int, int] | None:
