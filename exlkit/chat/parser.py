@@ -89,6 +89,7 @@ class ReplyParser:
         space = yield from reader.take_space()  # becomes content only if text follows it
         ends_with_call = False
         while (yield from reader.peek()):
+            start = reader.position
             calls = yield from self._try_calls()
             ends_with_call = bool(calls)
             if calls:
@@ -98,7 +99,10 @@ class ReplyParser:
                 gap = yield from reader.take_run(separators)
                 space = (space or gap) if self._has_content else ""
                 continue
-            self._add_content(space + (yield from reader.take_character()))
+            # What the attempt has read is text, so nothing is read many times. Only its very end,
+            # where it failed, may be the start of a real call.
+            end = max(start + 1, reader.position - max(map(len, style.openers), default=0))
+            self._add_content(space + reader.take_again(start, end))
             if self._format.is_constrained or not style.openers:  # no call can follow text
                 yield from reader.stream_until((), self._add_content)
                 return
@@ -107,12 +111,10 @@ class ReplyParser:
             self._add_content(space)
 
     def _try_calls(self) -> Reading[list[ParsedCall]]:
-        """Read the calls that start here, or else read nothing."""
-        start = self._reader.position
+        """Read and return the calls that start here, or return none if the text is no call."""
         try:
             return (yield from self._format.style.read_calls(self._reader, self._format.functions))
         except MismatchError:
-            self._reader.position = start
             return []
 
     def _add_calls(self, calls: list[ParsedCall]) -> None:

@@ -49,6 +49,11 @@ class ReplyReader:
         self.position += len(character)
         return character
 
+    def take_again(self, start: int, end: int) -> str:
+        """Go back, and take the text between two positions that have been reached before."""
+        self.position = end
+        return self._text[start:end]
+
     def take_run(self, pattern: re.Pattern[str]) -> Reading[str]:
         """Take and return the longest run of a class of characters, given as `[...]*`."""
         start = self.position
@@ -88,6 +93,7 @@ class ReplyReader:
         start = search_from = self.position
         while (end := self._text.find(marker, search_from)) < 0:
             if self._is_complete:
+                self.position = len(self._text)
                 raise MismatchError
             search_from = max(start, len(self._text) - len(marker))
             yield

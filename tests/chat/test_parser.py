@@ -96,6 +96,7 @@ def test_a_call_drafted_while_thinking_is_no_call(tags):
         (HERMES, f"{CALL} Done", "Done", [F]),
         (HERMES, f"First.\n{CALL}Then.", "First.\nThen.", [F]),
         (HERMES, f"<tool_call> is a tag. {CALL}", "<tool_call> is a tag.", [F]),
+        (HERMES, f"<tool_call>{{{CALL}", "<tool_call>{", [F]),
         (HERMES, '<tool_call>{"name": "g"}', "", [G]),
         (HERMES, '<tool_call>{"name": "g", "arguments": "{}"}</tool_', "", [G]),
         (LLAMA, ' {"name": "g", "parameters": {}}', "", [G]),
@@ -181,6 +182,17 @@ def test_unquoted_values_are_typed_by_the_schema(key, text, value):
     [(_, arguments)] = parse_every_way(reply, style=CODER, functions=FUNCTIONS)[2]
     assert arguments == {key: value}
     assert type(arguments[key]) is type(value)
+
+
+def test_nested_false_starts_are_read_once(monkeypatch):
+    attempts = []
+    read_calls = QwenCoderStyle.read_calls
+    monkeypatch.setattr(
+        QwenCoderStyle, "read_calls", lambda *args: attempts.append(1) or read_calls(*args)
+    )
+    reply = "<function=f><parameter=a>" * 500
+    assert parse([reply], ReplyFormat(style=CODER, functions=FUNCTIONS)) == ("", reply, [])
+    assert len(attempts) <= 2
 
 
 def test_an_answer_in_a_schema_may_quote_a_call():
