@@ -95,11 +95,14 @@ class ProbedTemplate:
         return _SYSTEM["content"] in self._probe([_SYSTEM, _USER])
 
     @cached_property
+    def puts_system_in_last_turn(self) -> bool:
+        """True where the system text is lost unless the user speaks last, as in Mistral Nemo's."""
+        text = self._probe([_SYSTEM, _USER, _REPLY])
+        return self.takes_system and bool(text) and _SYSTEM["content"] not in text
+
+    @cached_property
     def can_end_with_reply(self) -> bool:
-        """False where a chat that ends with the assistant is refused, or loses some of its text."""
-        messages = [_SYSTEM, _USER, _REPLY] if self.takes_system else [_USER, _REPLY]
-        text = self._probe(messages)
-        return all(message["content"] in text for message in messages)
+        return _REPLY["content"] in self._probe([_USER, _REPLY])
 
     @cached_property
     def takes_empty_reply(self) -> bool:

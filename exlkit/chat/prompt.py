@@ -75,6 +75,8 @@ class PromptWriter:
     def _render(self, messages: list[Json], add_generation_prompt: bool) -> str:
         if not self.template.takes_system:
             messages = self._without_system_role(messages)
+        elif messages[-1]["role"] != "user" and self.template.puts_system_in_last_turn:
+            messages = _with_system_in_last_question(messages)
         return self.template.render(
             [self._acceptable(message) for message in messages],
             self.tools,
@@ -118,3 +120,16 @@ class PromptWriter:
                 "The chat template has no system role, so that text opens the user's turn."
             )
         return folded
+
+
+def _with_system_in_last_question(messages: list[Json]) -> list[Json]:
+    """Move a system message's text to the start of the user's last message."""
+    first, *rest = messages
+    questions = [index for index, message in enumerate(rest) if message["role"] == "user"]
+    if first["role"] != "system" or not questions:
+        return messages
+    last = rest[questions[-1]]
+    rest[questions[-1]] = last | {
+        "content": join_content(first["content"], "\n\n", last["content"])
+    }
+    return rest

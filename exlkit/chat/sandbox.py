@@ -25,7 +25,8 @@ from jinja2.visitor import NodeTransformer
 
 # Each bound has a floor, and grows with each character that the template is given.
 _BASE_SECONDS = 0.5
-_SECONDS_PER_CHARACTER = 1e-5
+_SECONDS_PER_CHARACTER = 1e-4  # some published templates take time quadratic in the messages
+_MAX_SECONDS = 10
 _BASE_SIZE = 1 << 20
 _SIZE_PER_CHARACTER = 16
 _MAX_INTEGER_BITS = 4096
@@ -60,7 +61,7 @@ class _Budget:
 
     def check_cpu_time(self) -> None:
         """Only this thread's own time counts, so that a busy machine fails no sound template."""
-        allowed = _BASE_SECONDS + _SECONDS_PER_CHARACTER * self._characters
+        allowed = min(_BASE_SECONDS + _SECONDS_PER_CHARACTER * self._characters, _MAX_SECONDS)
         left = allowed - (time.thread_time() - self._cpu_start)
         if left < 0:
             raise TemplateError("it runs for too long")

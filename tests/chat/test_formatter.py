@@ -168,6 +168,12 @@ def test_joining_a_run_of_results_copies_each_only_a_few_times(monkeypatch):
     assert text.count("<tool_response>") == 300 and sum(copied) < 3 * len(text)
 
 
+def test_the_system_text_stays_in_place_through_a_round_of_calls():
+    path = TEMPLATES / "inst-tools.jinja"
+    asked = text_of(encode([TURNS[0], *HELLO], path))
+    assert text_of(encode([TURNS[0], *tool_round("Oslo")], path)).startswith(asked)
+
+
 def test_calls_become_text_for_a_template_that_lists_tools_and_writes_no_calls():
     tools = [{"name": "f"}, {"type": "code_interpreter"}]
     text = text_of(encode(tool_round("Oslo"), "{{ tools }}<tool_call>" + CHATML, tools=tools))

@@ -318,3 +318,10 @@ def test_the_real_smolvlm_at_8_bits_names_colours(tmp_path):
     with exlkit.load(tmp_path, image_options={"do_image_splitting": False}) as model:
         results = model.generate_many(prompts, schema=schema, temperature=0)
     assert [json.loads(result.text)["colour"] for result in results] == colours
+
+
+def test_images_beyond_the_context_are_not_encoded(folder):
+    parts = [{"type": "image", "image": picture(40, 30)}] * 500 + [{"type": "image", "image": b"x"}]
+    too_long = pytest.raises(exlkit.PromptTooLongError, match="of the prompt's 501 images")
+    with exlkit.load(folder, context=64) as model, too_long:
+        model.encode([{"role": "user", "content": parts}])

@@ -20,7 +20,8 @@ class HermesStyle(ToolStyle):
     tags = (CALL_OPEN, CALL_CLOSE)
 
     def recognizes(self, template_source: str) -> bool:
-        return CALL_OPEN in template_source
+        # GLM-4.5 has the same tags, with something else between them.
+        return CALL_OPEN in template_source and "<arg_key>" not in template_source
 
     def read_calls(self, reader: ReplyReader, functions: Functions) -> Reading[list[ParsedCall]]:
         yield from reader.expect(CALL_OPEN)
