@@ -16,7 +16,8 @@ PUBLIC = {
     "LoadKeywords LogitsProcessor Metrics Model ModelInfo OptionKeywords Options Progress Prompt "
     "PromptTooLongError RequestError Result Rope Status Stream TokenLogprob TokenStreamer "
     "Tokenizer ToolCall inspect load load_tokenizer",
-    exlkit.compat: "Settings StreamingGenerator",
+    exlkit.compat: "DynamicGenerator DynamicGeneratorAsync DynamicJob DynamicJobAsync Settings "
+    "StreamingGenerator Tokenizer",
 }
 MEMBERS = {
     exlkit.Model: "close encode fit generate generate_many logits score status stream",
@@ -37,8 +38,12 @@ MEMBERS = {
     "chat_eos_token_ids chat_template context eos_token_ids format gpu_plan layers path rope "
     "runs_on_cpu sampling_defaults sources takes_images token_names vocab_size warnings "
     "weight_bytes",
-    exlkit.compat.StreamingGenerator: "begin_stream begin_stream_ex full sequence_ids "
-    "set_stop_conditions stream stream_ex warmup",
+    exlkit.compat.StreamingGenerator: "begin_stream begin_stream_ex full generate_simple "
+    "get_sd_stats reset_sd_stats sequence_ids set_stop_conditions stream stream_ex warmup",
+    exlkit.compat.DynamicGenerator: "active_jobs cancel clear_queue enqueue generate iterate "
+    "num_active_jobs num_pending_jobs num_remaining_jobs pending_jobs set_loras warmup",
+    exlkit.compat.DynamicGeneratorAsync: "active_jobs cancel close enqueue num_active_jobs "
+    "num_pending_jobs num_remaining_jobs pending_jobs set_loras warmup",
 }
 KEYWORDS = {
     Settings: "backend cache_bits cache_tokens chat_template context draft_model gpu_split "

@@ -1,68 +1,130 @@
-"""exllamav2's tokenizer."""
+"""exllamav2's tokenizer, over a model's own."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from exlkit.compat.tensors import as_row
+from exlkit.compat.tensors import Tensor, as_row, as_tensor
+from exlkit.compat.unsupported import refuse_arguments
 from exlkit.model import Model
-from exlkit.text.literal import LiteralEncoder
-from exlkit.text.tokenizer import checked_text
-from exlkit.util.errors import ExlkitError, short_repr
+
+_CACHED_STRINGS = 100
 
 
 class Tokenizer:
-    """`ExLlamaV2Tokenizer`, with its defaults: no BOS, and special tokens read as plain text."""
+    """`ExLlamaV2Tokenizer`, with its defaults: no BOS, and special tokens read as plain text.
+
+    Each generator has one as `generator.tokenizer`.
+    """
 
     def __init__(self, model: Model) -> None:
-        self._model, self._table = model, model.tokenizer._table
-        special = [self._table.spelling(token) or "" for token in self._table.special_ids]
-        self._plain = LiteralEncoder(self._table, special)
-        named = self._table.id_of(self._table.named.get("eos_token", ""))
-        self.bos_token_id = self._table.bos_id
-        self.eos_token_id = next(iter(model.info.eos_token_ids), None) if named is None else named
-        self.pad_token_id = self._table.id_of(self._table.named.get("pad_token", "")) or 0
-        self.newline_token_id = self._table.encode("\n")[-1]
-        self.bos_token, self.eos_token = (
-            None if token is None else self._table.spelling(token)
-            for token in (self.bos_token_id, self.eos_token_id)
-        )
+        tokenizer = model.tokenizer
+        self._tokenizer = tokenizer
+        self._vocab_size = model.info.vocab_size
+        self._encoded_strings: dict[str, Tensor] = {}
+        # SentencePiece puts a space before a text, which `decode` has to take off again.
+        self._adds_space = tokenizer.decode(tokenizer.encode("a", add_bos=False)) == " a"
+
+        self.bos_token_id = tokenizer.bos_token_id
+        self.eos_token_id = tokenizer.eos_token_id
+        if self.eos_token_id is None and model.info.eos_token_ids:
+            self.eos_token_id = model.info.eos_token_ids[0]
+        self.pad_token_id = tokenizer.pad_token_id or 0
+        self.newline_token_id = tokenizer.encode("\n")[-1]
+        self.bos_token = self._spelling(self.bos_token_id)
+        self.eos_token = self._spelling(self.eos_token_id)
+        self.pad_token = self._spelling(self.pad_token_id)
 
     def encode(
         self,
-        text: str,
+        text: str | list[str],
         add_bos: bool = False,
         add_eos: bool = False,
         encode_special_tokens: bool = False,
+        return_offsets: bool = False,
+        **unsupported: Any,
     ) -> Any:
-        """Shape (1, n)."""
-        encode = self._table.encode if encode_special_tokens else self._plain.encode
-        ids = encode(checked_text(text))
-        if add_bos and self.bos_token_id is not None and ids[:1] != [self.bos_token_id]:
-            ids.insert(0, self.bos_token_id)
-        if add_eos and self.eos_token_id is not None:
-            ids.append(self.eos_token_id)
-        return as_row(ids)
+        """Return the ids of a text with shape (1, n), or of a list of texts with one row each.
+
+        Shorter rows are padded on the left. With `return_offsets`, the result is a pair of the ids
+        and each row's negated amount of padding.
+        """
+        refuse_arguments(unsupported)
+        texts = text if isinstance(text, list) else [text]
+        rows = [self._encode_row(item, add_bos, add_eos, encode_special_tokens) for item in texts]
+        width = max(map(len, rows), default=0)
+        padded = [[self.pad_token_id] * (width - len(row)) + row for row in rows]
+        ids = as_tensor(np.array(padded, np.int64).reshape(len(rows), width))
+        if not return_offsets:
+            return ids
+        return ids, as_tensor(np.array([len(row) - width for row in rows], np.int32))
+
+    def cached_encode_str(self, text: str) -> Tensor:
+        """Return `encode(text)`, from a cache of recent texts."""
+        if text not in self._encoded_strings:
+            if len(self._encoded_strings) == _CACHED_STRINGS:
+                del self._encoded_strings[next(iter(self._encoded_strings))]
+            self._encoded_strings[text] = self.encode(text)
+        return self._encoded_strings[text]
 
     def decode(self, ids: Any, decode_special_tokens: bool = False) -> Any:
-        """A string for one row of ids, and a list of them for a batch."""
-        ids = ids.tolist() if hasattr(ids, "tolist") else ids
+        """Return a string for one row of ids, and a list of them for a batch."""
+        ids = ids.tolist() if hasattr(ids, "tolist") else list(ids)
         if ids and np.ndim(ids[0]):
             return [self.decode(row, decode_special_tokens) for row in ids]
-        text = self._model.tokenizer.decode(ids, decode_special_tokens=decode_special_tokens)
-        opens_with_space = self._table.vocabulary.adds_space and ids[:1] != [self.bos_token_id]
-        return text.removeprefix(" ") if opens_with_space else text
+        text = self._tokenizer.decode(ids, decode_special_tokens=decode_special_tokens)
+        # After a BOS, the model's own tokenizer has taken the space off already.
+        if self._adds_space and ids[:1] != [self.bos_token_id]:
+            return text.removeprefix(" ")
+        return text
 
-    def single_id(self, token: str) -> int:
-        if (found := self._table.id_of(token)) is None:
-            raise ExlkitError(f"{short_repr(token)} is not one token of this model.")
-        return found
+    def single_id(self, token: str) -> int | None:
+        """Return the id of the one token that has this text or spelling, or None."""
+        token_id = self._tokenizer.token_to_id(token)
+        return self.get_piece_to_id_dict().get(token) if token_id is None else token_id
 
-    def single_token(self, token_id: int) -> Any:
+    def single_token(self, token_id: int) -> Tensor:
+        """Return one id with shape (1, 1)."""
         return as_row([token_id])
 
     def num_tokens(self, text: str) -> int:
+        """Return how many tokens `encode(text)` gives."""
         return int(self.encode(text).shape[-1])
 
     def get_vocab_size(self) -> int:
-        return self._model.info.vocab_size
+        return self._vocab_size
+
+    def get_id_to_piece_list(self, include_special_tokens: bool = False) -> list[str]:
+        """Return the text of each token id. A special token's is empty unless it is asked for."""
+        return self._all_pieces if include_special_tokens else self._ordinary_pieces
+
+    def get_piece_to_id_dict(self) -> dict[str, int]:
+        """Return the id of each ordinary token by its text."""
+        return self._ids_by_piece
+
+    def _encode_row(self, text: str, add_bos: bool, add_eos: bool, special: bool) -> list[int]:
+        add_bos = bool(add_bos) and self.bos_token_id is not None
+        ids = self._tokenizer.encode(text, add_bos=add_bos, special_tokens=bool(special))
+        if add_eos and self.eos_token_id is not None:
+            ids.append(self.eos_token_id)
+        return ids
+
+    def _spelling(self, token_id: int | None) -> str | None:
+        return None if token_id is None else self._tokenizer.id_to_token(token_id)
+
+    @cached_property
+    def _all_pieces(self) -> list[str]:
+        token_bytes = self._tokenizer.token_bytes
+        return [token_bytes(token).decode(errors="replace") for token in range(self._vocab_size)]
+
+    @cached_property
+    def _ordinary_pieces(self) -> list[str]:
+        special_ids = self._tokenizer.special_token_ids
+        return [
+            "" if token in special_ids else piece for token, piece in enumerate(self._all_pieces)
+        ]
+
+    @cached_property
+    def _ids_by_piece(self) -> dict[str, int]:
+        return {piece: token for token, piece in enumerate(self._ordinary_pieces) if piece}

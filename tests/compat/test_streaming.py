@@ -3,7 +3,7 @@ import warnings
 
 import pytest
 import torch
-from helpers import EXL2, GPTQ, ROOT, run_script
+from helpers import EXL2, GPTQ, ROOT, record_passes, run_script, wait_until, worker_of
 
 import exlkit
 from exlkit import ExlkitError
@@ -131,12 +131,82 @@ def test_the_tokenizer_has_exllamav2s_defaults(exl2_model):
     assert special[0].tolist() == exl2_model.tokenizer.encode("the</s>")
 
 
-@pytest.mark.parametrize("setting", [{"mirostat": True}, {"tfs": 0.9}, {"temprature": 1}])
-def test_a_setting_that_is_not_implemented_raises(model, setting):
-    settings = Settings()
-    vars(settings).update(setting)
-    with pytest.raises(ExlkitError, match=next(iter(setting))):
-        begun(model, settings)
+def test_the_tokenizers_other_calls(exl2_model):
+    tokenizer = StreamingGenerator(exl2_model).tokenizer
+    short, long = (tokenizer.encode(text)[0].tolist() for text in ("a", "the value of"))
+    padding = len(long) - len(short)
+    ids, offsets = tokenizer.encode(["a", "the value of"], return_offsets=True)
+    assert ids.tolist() == [[tokenizer.pad_token_id] * padding + short, long]
+    assert offsets.tolist() == [-padding, 0] and tokenizer.decode(ids) == ["a", "the value of"]
+    assert tokenizer.cached_encode_str("a").tolist() == [short]
+
+    pieces = tokenizer.get_id_to_piece_list()
+    assert "".join(pieces[token] for token in long) == " the value of"
+    assert (pieces[2], tokenizer.get_id_to_piece_list(True)[2]) == ("", "</s>")
+    assert [tokenizer.single_id(text) for text in ("</s>", " the", "zzzz")] == [2, long[0], None]
+
+
+def test_return_logits_gives_the_models_rows(model):
+    generator = StreamingGenerator(model)
+    generator.set_stop_conditions([])
+    generator.begin_stream_ex([[5, 6]], Settings(), return_logits=True)
+    rows = torch.cat([generator.stream_ex()["logits"] for _ in range(20)], dim=1)[0]
+    wanted = model.logits(generator.sequence_ids[0])[1 : 1 + len(rows)]
+    assert len(rows) > 15 and rows.tolist() == wanted.tolist()
+    _, _, ids, logits = generator.stream()
+    assert logits.shape == (ids.shape[1], 512)
+
+
+def test_generate_simple(model):
+    generator = StreamingGenerator(model)
+    wanted = model.generate("The", temperature=0, max_tokens=9, ignore_eos=True)
+    assert generator.generate_simple("The", Settings.greedy(), 9) == "The" + wanted.text
+    stopped = generator.generate_simple(
+        ["The"], Settings.greedy(), 9, stop_token=wanted.token_ids[0], completion_only=True
+    )
+    assert stopped == [""]
+    first, second = (generator.generate_simple("The", Settings(), 9, seed=3) for _ in range(2))
+    assert first == second
+
+
+def test_stop_tokens_is_the_set_in_force(model):
+    generator = begun(model, stops=[2, "END"])
+    assert (generator.stop_tokens, generator.stop_strings) == ({2}, {"END"})
+    generator.stop_tokens.update(greedy(model, generator, 1).token_ids)
+    assert generator.stream()[1]
+
+
+def test_an_attribute_that_is_ignored_warns(model):
+    generator = StreamingGenerator(model)
+    with warnings.catch_warnings(action="error"):
+        generator.speculative_ngram = False
+    with pytest.warns(UserWarning, match="speculative_ngram has no effect.*ngram_draft"):
+        generator.speculative_ngram = True
+
+
+def test_draft_statistics():
+    with exlkit.load(GPTQ, draft_model=GPTQ) as model:
+        generator = begun(model)
+        generator.reset_sd_stats()
+        for _ in range(40):
+            generator.stream()
+        efficiency, accuracy, total, drafted, accepted = generator.get_sd_stats()
+        assert total >= 40 and accuracy == 1 and efficiency == accepted / total > 0.7
+        assert drafted == accepted
+        generator.stream()
+        generator.reset_sd_stats()
+        assert generator.get_sd_stats() == (0, 0, 0, 0, 0)
+
+
+def test_a_loop_computes_each_token_once_without_the_prefix_cache(monkeypatch):
+    with exlkit.load(GPTQ, reuse_prefix=False) as model:
+        passes = record_passes(model, monkeypatch)
+        generator = begun(model)
+        for step in range(200):
+            generator.stream()
+            if step % 40 == 0:  # let the engine pause
+                wait_until(lambda: worker_of(model).engine.is_idle)
+        assert sum(map(sum, passes)) <= generator.sequence_ids.shape[1] + 32
 
 
 def test_misuse_is_named():

@@ -1,0 +1,212 @@
+"""A job of exllamav2's dynamic generator, and the request that runs it."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from exlkit.compat.sampling import Outputs, SampledToken, Sampling, as_tensors, check_settings
+from exlkit.compat.settings import Settings
+from exlkit.compat.tensors import Tensor, only_row
+from exlkit.compat.tokenizer import Tokenizer
+from exlkit.compat.unsupported import WarnsOfIgnoredAttributes, refuse_arguments
+from exlkit.generation.options import Options
+from exlkit.generation.reply import Reply, StopConditions
+from exlkit.generation.results import Chunk, Metrics
+from exlkit.model import Model
+from exlkit.util.errors import BackendError, PromptTooLongError, RequestError, errors_as
+from exlkit.util.keywords import integer
+
+# One of the dicts that `iterate` returns. Its keys depend on its "stage".
+JobResult = dict[str, Any]
+
+# exllamav2 computes a token only when it is asked for. Here the engine may be this far ahead, so
+# that it works while the caller does, and a loop that is abandoned wastes little.
+READ_AHEAD = 32
+
+
+class DynamicJob(WarnsOfIgnoredAttributes):
+    """`ExLlamaV2DynamicJob`: one completion of ids with shape (1, n), for a generator's queue.
+
+    As there, only `stop_conditions` end it before `max_new_tokens`, so list EOS among them.
+    Arguments that are not implemented raise `RequestError`.
+    """
+
+    _SETTABLE = frozenset(["identifier", "gen_settings", "max_new_tokens", "min_new_tokens"])
+
+    def __init__(
+        self,
+        input_ids: Tensor,
+        max_new_tokens: int,
+        min_new_tokens: int = 0,
+        *,
+        gen_settings: Settings | None = None,
+        seed: int | None = None,
+        stop_conditions: Iterable[str | int] | None = None,
+        decode_special_tokens: bool = False,
+        return_top_tokens: int = 0,
+        return_logits: bool = False,
+        return_probs: bool = False,
+        token_healing: bool = False,
+        identifier: object = None,
+        banned_strings: Sequence[str] | None = None,
+        **unsupported: Any,
+    ) -> None:
+        refuse_arguments(unsupported)
+        with errors_as(RequestError):
+            self.max_new_tokens: int = integer(0).check("max_new_tokens", max_new_tokens)
+            self.min_new_tokens: int = integer(0).check("min_new_tokens", min_new_tokens)
+            top_tokens = integer(0, 100).check("return_top_tokens", return_top_tokens)
+        self.gen_settings = Settings() if gen_settings is None else gen_settings
+        self.identifier = identifier
+        self._prompt = only_row(input_ids)
+        self._outputs = Outputs(return_probs, top_tokens, return_logits)
+        self._options = Options(
+            stop=list(stop_conditions or ()),
+            banned_strings=banned_strings or (),
+            token_healing=token_healing,
+            decode_special_tokens=decode_special_tokens,
+            seed=seed,
+            ignore_eos=True,
+            read_ahead=READ_AHEAD,
+        )
+        self._serial_number: int | None = None
+
+    @property
+    def serial_number(self) -> int | None:
+        """The number that `enqueue` gave the job, or None before that."""
+        return self._serial_number
+
+    def __repr__(self) -> str:
+        return f"DynamicJob(serial_number={self._serial_number}, identifier={self.identifier!r})"
+
+
+class JobRun:
+    """One enqueued job: it starts the job's request, and makes the results from its chunks."""
+
+    def __init__(self, job: DynamicJob, model: Model, tokenizer: Tokenizer, serial: int) -> None:
+        """Check the job against the model, so that a bad one is refused as it is enqueued."""
+        check_settings(job.gen_settings)
+        context = model.info.context
+        if not job._prompt:
+            raise RequestError("input_ids is empty. The model needs at least one token.")
+        if len(job._prompt) >= context:
+            raise PromptTooLongError(
+                f"input_ids has {len(job._prompt)} tokens, and the context is {context}, which "
+                "must hold the reply too. Shorten it, or load with a larger context.",
+                tokens=len(job._prompt),
+                limit=context - 1,
+            )
+        options = job._options
+        self._prompt_length = len(model.encode(job._prompt, options))
+        self._is_healed = self._prompt_length < len(job._prompt)
+        job._serial_number = serial
+        self.job = job
+        self._model = model
+        self._tokenizer = tokenizer
+        self._reply = Reply(
+            StopConditions(model.tokenizer, options.stops, options.decode_special_tokens)
+        )
+        self._token_count = 0
+        self._reported_progress = 0
+        self._held: list[SampledToken] = []  # tokens whose text the reply is holding back
+        self._texts: list[str] = []
+
+    def start(self, adapter: str | None) -> JobResult:
+        """Submit the request, which becomes `self.stream`, and return the "started" result."""
+        job = self.job
+        # A healed token counts as the prompt's, and exllamav2 always samples one token.
+        healed_tokens = len(job._prompt) - self._prompt_length
+        room = self._model.info.context - len(job._prompt)
+        self._max_tokens = healed_tokens + min(max(job.max_new_tokens, 1), room)
+        self._sampling = Sampling(
+            self._model, self._tokenizer, job.gen_settings, job._outputs, job._options.seed
+        )
+        self.stream = self._model.stream(
+            job._prompt,
+            job._options,
+            max_tokens=self._max_tokens,
+            min_tokens=min(healed_tokens + job.min_new_tokens, self._max_tokens),
+            adapter=adapter,
+            **self._sampling.options,
+        )
+        return self._result("started")
+
+    def prefill_results(self) -> list[JobResult]:
+        """Return a "prefill" result if more of the prompt has been computed since the last."""
+        progress = self.stream.progress
+        if progress.done <= self._reported_progress:
+            return []
+        self._reported_progress = progress.done
+        counts = {"curr_progress": progress.done, "max_progress": progress.total}
+        return [self._result("prefill") | counts]
+
+    def streaming_result(self, chunk: Chunk | None) -> JobResult:
+        """Return the result for the stream's next chunk. The last still needs `add_summary`."""
+        if chunk is None or not chunk.token_ids:
+            raise BackendError("The model was closed in the middle of a job.")
+        sampled = self._sampling.take(chunk, position=self._prompt_length + self._token_count)
+        prompt_bytes = 0
+        if self._is_healed and self._token_count == 0:
+            prompt_bytes = len(self._model.tokenizer.token_bytes(self.job._prompt[-1]))
+        self._token_count += 1
+
+        text, finish_reason = self._reply.push(sampled.token, prompt_bytes)
+        if finish_reason is None and self._token_count == self._max_tokens:
+            held_text, finish_reason = self._reply.finish("length")
+            text += held_text
+        self._texts.append(text)
+
+        result = self._result("streaming")
+        if sampled.token in self._reply.ending_ids:
+            result["held"] = self._tensors([sampled])
+        else:
+            self._held.append(sampled)
+        if finish_reason is not None:
+            result |= self._ending(sampled.token)
+            self.stream.cancel()
+        if text:
+            result["text"] = text
+        is_released = finish_reason is not None or not self._reply.is_holding
+        if self._held and is_released:
+            result |= self._tensors(self._held)
+            self._held = []
+        return result
+
+    def add_summary(self, result: JobResult, metrics: Metrics) -> None:
+        """Add the counts and times of the whole job to its last result."""
+        prompt_tokens = len(self.job._prompt)
+        queue_seconds = metrics.queue_seconds or 0.0
+        result["full_completion"] = "".join(self._texts)
+        result["new_tokens"] = self._prompt_length + self._token_count - prompt_tokens
+        result["prompt_tokens"] = prompt_tokens
+        result["cached_tokens"] = metrics.cached_tokens
+        result["cached_pages"] = metrics.cached_tokens // self._model.status.page_size
+        result["time_enqueued"] = queue_seconds
+        result["time_prefill"] = (metrics.first_token_seconds or 0.0) - queue_seconds
+        result["time_generate"] = metrics.decode_seconds
+        if metrics.drafted_tokens:
+            result["accepted_draft_tokens"] = metrics.accepted_tokens
+            result["rejected_draft_tokens"] = metrics.drafted_tokens - metrics.accepted_tokens
+
+    def _ending(self, token: int) -> JobResult:
+        ending: JobResult = {"eos": True}
+        if token in self._reply.ending_ids:
+            spelling = self._model.tokenizer.token_bytes(token).decode(errors="replace")
+            ending["eos_reason"] = "stop_token"
+            ending["eos_triggering_token_id"] = token
+            ending["eos_triggering_token_str"] = spelling
+        elif self._reply.matched is not None:
+            ending["eos_reason"] = "stop_string"
+            ending["eos_triggering_string"] = self._reply.matched
+        else:
+            ending["eos_reason"] = "max_new_tokens"
+        return ending
+
+    def _result(self, stage: str) -> JobResult:
+        job = self.job
+        result = {"job": job, "stage": stage, "eos": False, "serial": job.serial_number}
+        if job.identifier is not None:
+            result["identifier"] = job.identifier
+        return result
+
+    def _tensors(self, tokens: Sequence[SampledToken]) -> JobResult:
+        return as_tensors(tokens, self.job._outputs, self._model.info.vocab_size)
