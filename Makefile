@@ -18,7 +18,7 @@ GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 # The large packages are installed uncompiled, so Python must cache the few modules that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-cpu test-hub test-standin test-standin-sdpa test-standin-flash kernel-check lint bench sanitize sanitized-build fuzz neon-check wheel-check floors-check cuda-build-check gpu-check gpu-check-tests gpu-check-speed clean
+.PHONY: run test test-cpu test-hub test-standin kernel-check kernel-check-quick lint bench sanitize sanitized-build fuzz neon-check wheel-check floors-check cuda-build-check gpu-check gpu-check-tests gpu-check-speed clean
 
 run: $(VENV)/.installed $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),$(VENV)/.cuda)
 	@$(BIN)/exlkit generate $(ARGS) "$(PROMPT)"
@@ -32,23 +32,23 @@ test-cpu: $(VENV)/.dev $(VENV)/.installed
 test-hub: $(VENV)/.dev $(VENV)/.installed
 	$(BIN)/pytest -m hub
 
-# The GPU backend with its kernels stood in. Each run patches its own process.
-test-standin: test-standin-sdpa test-standin-flash
+# The GPU backend on two pretend devices, with quick stand-ins for the most common kernels.
+test-standin: $(VENV)/.dev $(VENV)/.installed
+	$(BIN)/pytest tests/gpu
 
-test-standin-sdpa: $(VENV)/.dev $(VENV)/.installed
-	$(BIN)/pytest tests/gpu --devices pretend
-
-# Only the tests whose attention differs with flash-attn.
-test-standin-flash: $(VENV)/.dev $(VENV)/.installed
-	$(BIN)/pytest tests/gpu --devices pretend-flash \
-		-k "scattered or cached or quantised_cache or flash_attn or parallel or longest or mistral or notice"
-
-# The GPU backend on exllamav2's own kernels, compiled for this CPU.
+# The same on exllamav2's own kernels, compiled for this CPU.
 BUILD_KERNELS = $(BIN)/python tests/gpu/cuda_on_cpu/build.py build/cuda
 
 kernel-check: $(VENV)/.dev $(VENV)/.installed
 	$(BUILD_KERNELS) --variant full
 	$(BIN)/pytest tests/gpu --kernels build/cuda/full.so $(ARGS)
+
+# A smaller build and a selection of the tests, for CI.
+kernel-check-quick: $(VENV)/.dev $(VENV)/.installed
+	@obstacle="$$($(BUILD_KERNELS) --obstacle)"; \
+	if [ -n "$$obstacle" ]; then echo "Skipping the check on exllamav2's kernels: $$obstacle."; \
+	else $(BUILD_KERNELS) --variant quick --jobs 1 && \
+		$(BIN)/pytest tests/gpu --kernels build/cuda/quick.so -m quick; fi
 
 lint: $(VENV)/.dev $(VENV)/.installed
 	$(BIN)/ruff check .

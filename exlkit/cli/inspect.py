@@ -5,7 +5,7 @@ import dataclasses
 import json
 from collections.abc import Sequence
 
-from exlkit.backends.exllama.plan import size
+from exlkit.backends.exllama.placement import size
 from exlkit.cli import flags
 from exlkit.cli.terminal import harmless
 from exlkit.loading.backend_choice import backends_here

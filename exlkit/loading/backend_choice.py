@@ -2,71 +2,70 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
 from importlib.util import find_spec
 
 from exlkit.backends.cpu.backend import CpuBackend
 from exlkit.backends.cpu.machine import instruction_set
 from exlkit.backends.exllama.library import INSTALL, has_nvidia_gpu, import_exllamav2
-from exlkit.backends.exllama.plan import GpuShare
 from exlkit.backends.protocol import Backend
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.families.registry import require_verified
 from exlkit.loading.info import ModelInfo
 from exlkit.loading.opening import OpenedModel
+from exlkit.loading.plan import Plan, cache_size, plan_gpus
 from exlkit.loading.settings import Settings
 from exlkit.util.errors import BackendError, ExlkitError
 
 _log = logging.getLogger(__name__)
 
 
-def start_backend(
-    opened: OpenedModel, beside: Sequence[GpuShare] = ()
-) -> tuple[Backend, ModelInfo]:
-    """Load the weights, and return the backend and the model's info with the split that was made.
+def start_backend(opened: OpenedModel) -> tuple[Backend, ModelInfo]:
+    """Load the weights, and return the backend and the model's info with the plan that was made."""
+    if not _uses_gpu(opened.checkpoint, opened.settings):
+        return _start_cpu(opened), opened.info
 
-    `beside` is the split of another model that is already on the GPUs.
-    """
-    checkpoint = opened.checkpoint
-    info = opened.info
-    settings = opened.settings
-    frequencies = opened.rope_frequencies()[0]
-    progress = settings.show_progress
-    if not _uses_gpu(checkpoint, settings):
-        return CpuBackend(
-            checkpoint,
-            opened.rope_frequencies(),
-            adapters=opened.adapters,
-            cache_tokens=info.cache_tokens,
-            cache_bits=settings.cache_bits,
-            threads=settings.threads,
-            quantize_head=settings.quantize_head,
-            progress=progress,
-        ), info
+    from exlkit.backends.exllama.backend import free_budgets
 
-    from exlkit.backends.exllama.backend import ExllamaBackend
-
-    backend = ExllamaBackend(
-        checkpoint,
-        frequencies,
-        context=info.context,
-        cache_tokens=info.cache_tokens,
-        cache_bits=settings.cache_bits,
-        gpu_split=settings.gpu_budgets,
-        tensor_parallel=settings.tensor_parallel,
-        beside=beside,
-        progress=progress,
-    )
-    return backend, dataclasses.replace(info, gpu_plan=backend.shares)
+    plan = plan_gpus(opened, free_budgets(opened.settings.gpu_budgets))
+    return _start_gpus(opened, plan), dataclasses.replace(opened.info, gpu_plan=plan.shares)
 
 
 def start_draft_backend(draft: OpenedModel, main: ModelInfo) -> Backend:
-    """Load a draft model on the main model's kind of backend, in the memory that it has left."""
+    """Load a draft model on the CPU, or on the GPU where the main model's plan left room for it."""
     if not main.gpu_plan:
         require_verified(draft.checkpoint.decoder, "The CPU backend")
-    settings = dataclasses.replace(draft.settings, backend="exllamav2" if main.gpu_plan else "cpu")
-    backend, _ = start_backend(dataclasses.replace(draft, settings=settings), main.gpu_plan or ())
-    return backend
+        return _start_cpu(draft)
+    (share,) = (share for share in main.gpu_plan if share.draft_bytes)
+    return _start_gpus(draft, plan_gpus(draft, [0] * share.device + [share.draft_bytes]))
+
+
+def _start_cpu(opened: OpenedModel) -> CpuBackend:
+    settings = opened.settings
+    return CpuBackend(
+        opened.checkpoint,
+        opened.rope_frequencies(),
+        adapters=opened.adapters,
+        cache_tokens=opened.info.cache_tokens,
+        cache_bits=settings.cache_bits,
+        threads=settings.threads,
+        quantize_head=settings.quantize_head,
+        progress=settings.show_progress,
+    )
+
+
+def _start_gpus(opened: OpenedModel, plan: Plan) -> Backend:
+    from exlkit.backends.exllama.backend import ExllamaBackend
+
+    for warning in plan.warnings:
+        _log.warning("%s", warning)
+    return ExllamaBackend(
+        opened.checkpoint,
+        opened.rope_frequencies(),
+        plan.shares,
+        cache_size(opened),
+        adapters=opened.adapters,
+        progress=opened.settings.show_progress,
+    )
 
 
 def backends_here(info: ModelInfo) -> dict[str, str]:

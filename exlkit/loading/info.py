@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from exlkit.backends.exllama.plan import GpuShare
+from exlkit.backends.exllama.placement import GpuShare
 from exlkit.chat.formatter import ChatFormatter
 from exlkit.checkpoint.eos import eos_warnings
 from exlkit.checkpoint.folder import Checkpoint

@@ -3,9 +3,10 @@
 import dataclasses
 from typing import Unpack
 
-from exlkit.backends.exllama.plan import GIB, NOT_PARALLEL, Planner
+from exlkit.backends.exllama.placement import GIB
 from exlkit.loading.info import ModelInfo
 from exlkit.loading.opening import ModelName, open_model
+from exlkit.loading.plan import plan_gpus
 from exlkit.loading.settings import LoadKeywords, Settings
 from exlkit.util.keywords import from_keywords
 
@@ -24,13 +25,5 @@ def inspect(model: ModelName = None, **settings: Unpack[LoadKeywords]) -> ModelI
     info, chosen = opened.info, opened.settings
     if chosen.gpu_budgets is None:
         return info
-    planner = Planner(opened.checkpoint, chosen.cache_bits)
-    budgets = [int(gib * GIB) for gib in chosen.gpu_budgets]
-    obstacle = planner.parallel_obstacle(budgets) if chosen.tensor_parallel else None
-    arrange = planner.in_parallel if chosen.tensor_parallel and not obstacle else planner.by_layer
-    notices = [planner.formats.notice, obstacle and NOT_PARALLEL % obstacle]
-    return dataclasses.replace(
-        info,
-        gpu_plan=arrange(budgets, info.context, info.cache_tokens),
-        warnings=[*info.warnings, *filter(None, notices)],
-    )
+    plan = plan_gpus(opened, (int(gib * GIB) for gib in chosen.gpu_budgets))
+    return dataclasses.replace(info, gpu_plan=plan.shares, warnings=info.warnings + plan.warnings)

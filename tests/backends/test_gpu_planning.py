@@ -1,37 +1,45 @@
-"""What the GPU backend does with no GPU: planning, repacking, and explaining why it cannot run."""
+"""What the GPU backend does with no GPU: planning, and explaining why it cannot run."""
 
 import re
 import subprocess
 import sys
 
-import numpy as np
 import pytest
-from helpers import CHECKPOINTS, EXL2, GPTQ, ROOT, copy_of, edit_json
+from family_models import STORED
+from helpers import CHECKPOINTS, EXL2, GPTQ, ROOT, copy_of, edit_json, edit_tensors
 
 import exlkit
-from exlkit import ExlkitError
-from exlkit.backends.exllama.repack import as_four_bit_gptq
-from exlkit.checkpoint.folder import Checkpoint
+from exlkit import BackendError, ExlkitError
 from exlkit.cli.main import main
 from kernels_bench import gpu_check
+from kernels_bench.shapes import SHAPES
+from kernels_bench.synthetic import write_random_model
 
-NARROW = ["gptq2", "gptq3", "gptq3-old", "gptq4-zero0", "gptq4-v2", "gptq4-actorder", "autoawq"]
+GIB = 1 << 30
+SHORT = {"context": 256}
 
 
-@pytest.mark.parametrize("name", NARROW)
-def test_repacking_is_exact(name):
-    weights = Checkpoint(CHECKPOINTS / f"tiny-llama-{name}").weights
-    shifts, mirrored = 4 * np.arange(8, dtype=np.uint32), 0
-    for module in list(weights.linears)[:-1]:
-        stored, wanted = as_four_bit_gptq(weights.read(module)), weights.decode(module)
-        outputs, inputs = wanted.shape
-        codes = (stored["qweight"][:, None] >> shifts[:, None] & 15).reshape(inputs, outputs)
-        zeros = (stored["qzeros"][:, :, None] >> shifts & 15).reshape(-1, outputs) + 1
-        group = stored.get("g_idx", np.arange(inputs) * len(zeros) // inputs)
-        assert zeros.max() <= 15
-        assert np.array_equal((codes - zeros[group]) * stored["scales"][group], wanted.T)
-        mirrored += (stored["scales"] < 0).sum()
-    assert mirrored == 256 or name != "gptq4-zero0"
+@pytest.fixture(scope="module")
+def deep(tmp_path_factory):
+    """A model of 24 layers, whose weights outweigh its scratch memory."""
+    folder = tmp_path_factory.mktemp("deep")
+    write_random_model(folder, SHAPES["tiny"] | {"num_hidden_layers": 24}, "gptq")
+    return folder
+
+
+def plan(folder, budgets, **settings):
+    """Return the plan for these budgets in bytes."""
+    split = [budget / GIB for budget in budgets]
+    return exlkit.inspect(folder, gpu_split=split, **SHORT | settings).gpu_plan
+
+
+def whole(folder, **settings):
+    (share,) = plan(folder, [100 * GIB], **settings)
+    return share
+
+
+def spare(share):
+    return share.budget_bytes - share.total_bytes
 
 
 def test_a_plan_needs_neither_a_gpu_nor_torch():
@@ -49,52 +57,111 @@ assert not {{"torch", "exllamav2"}} & set(sys.modules)
 
 def test_the_cache_is_counted_at_its_width():
     def cache(**settings):
-        return exlkit.inspect(EXL2, gpu_split=8, context=8192, **settings).gpu_plan[0].cache_bytes
+        return whole(EXL2, context=8192, **settings).cache_bytes
 
     values = 8192 * 2 * 64  # the keys of one layer
-    assert cache() == pytest.approx(2 * values * 4, rel=0.01)
-    assert cache(cache_tokens=16384) == pytest.approx(2 * cache(), rel=0.01)
-    assert cache(cache_bits=4) == pytest.approx(2 * values * 9 / 8 + values * 4, rel=0.01)
+    assert cache() == 2 * values * 4
+    assert cache(cache_tokens=16384) == 2 * cache()
+    assert cache(cache_bits=4) == 2 * values * 9 / 8 + values * 4
 
 
-def test_the_context_that_is_suggested_is_the_longest_that_fits(capsys):
+@pytest.mark.parametrize("gpus", [2, 3])
+def test_the_fewest_gpus_are_used_and_left_equally_full(gpus, deep):
+    alone = whole(deep)
+    layer_bytes = (alone.weight_bytes + alone.cache_bytes) // 24
+    budget = alone.scratch_bytes + (24 // (gpus - 1) - 1) * layer_bytes
+    shares = plan(deep, [budget] * 4)
+    assert [share.device for share in shares] == list(range(gpus))
+    assert [share.first_layer for share in shares] == [
+        sum(share.layers for share in shares[:index]) for index in range(gpus)
+    ]
+    assert sum(share.layers for share in shares) == 24 and shares[-1].has_head
+    spares = list(map(spare, shares))
+    assert min(spares) > 0 and max(spares) - min(spares) < gpus * layer_bytes
+
+
+def test_parallel_parts_are_equal_unless_only_unequal_ones_fit(tmp_path):
+    write_random_model(tmp_path, SHAPES["tiny"] | {"num_key_value_heads": 4}, "gptq")
+    half = plan(tmp_path, [GIB, 2 * GIB], tensor_parallel=True)
+    assert [(share.first_kv_head, share.kv_heads) for share in half] == [(0, 2), (2, 2)]
+    assert "part of layers 0 to 1 and the head (KV heads 2 to 3)" in str(half[1])
+    unequal = plan(tmp_path, [half[0].total_bytes - 1, GIB], tensor_parallel=True)
+    assert [(share.first_kv_head, share.kv_heads) for share in unequal] == [(0, 1), (1, 3)]
+
+
+def test_the_plan_counts_a_draft_model_and_adapters():
+    alone = whole(GPTQ)
+    assert whole(GPTQ, draft_model=GPTQ).total_bytes == 2 * alone.total_bytes
+    assert whole(GPTQ, lora=STORED / "tiny-llama-lora-qv").weight_bytes > alone.weight_bytes
+    draft, model = plan(GPTQ, [alone.total_bytes] * 2, draft_model=GPTQ)
+    assert (draft.layers, draft.draft_bytes, model.layers) == (0, alone.total_bytes, 2)
+
+
+def test_each_way_out_is_the_least_change_that_fits(deep):
+    def fits(**settings):
+        try:
+            return bool(plan(deep, [budget], **{"context": 4096} | settings))
+        except BackendError:
+            return False
+
+    budget = whole(deep, context=4096, cache_bits=6).total_bytes
+    with pytest.raises(BackendError, match=r"is [\d.]+ MiB short") as caught:
+        plan(deep, [budget], context=4096)
+    context = int(re.search(r"A context of (\d+) would fit", str(caught.value))[1])
+    assert fits(context=context) and not fits(context=context + 256)
+    assert "(--cache-bits 6)" in str(caught.value)
+    assert fits(cache_bits=6) and not fits(cache_bits=8)
+    with pytest.raises(
+        BackendError, match=r"(?s)No context would fit.*No checkpoint of fewer bits"
+    ):
+        plan(deep, [100_000])
+
+
+def test_the_bits_that_would_fit_are_named(deep):
+    alone = whole(deep)
+    with pytest.raises(BackendError, match=r"at most [\d.]+ bits a weight") as caught:
+        plan(deep, [alone.total_bytes - alone.weight_bytes // 4])
+    bits = float(re.search(r"at most ([\d.]+) bits", str(caught.value))[1])
+    assert bits == pytest.approx(0.75 * exlkit.inspect(deep).bits_per_weight, abs=0.3)
+
+
+def test_linears_that_run_as_fp16_are_reported(tmp_path):
+    def make_groups_of_16(tensors):
+        module = "model.layers.0.mlp.up_proj"
+        for name in (f"{module}.scales", f"{module}.qzeros"):
+            tensors[name] = tensors[name].repeat(128 // 16 // len(tensors[name]), axis=0)
+
+    folder = copy_of(GPTQ, tmp_path)
+    edit_tensors(folder, make_groups_of_16)
+    (warning,) = exlkit.inspect(folder, gpu_split=[1]).warnings
+    assert re.search(r"1 of the quantised linears .* MiB more .*no multiple of 32", warning)
+    for name in ("tiny-qwen2-gptq8", "tiny-llama-gptq-mixed-old", "tiny-llama-gptq4-shortgroup"):
+        assert exlkit.inspect(CHECKPOINTS / name, gpu_split=[1]).warnings == []
+
+
+@pytest.mark.parametrize(
+    ("folder", "gpus", "reason"),
+    [
+        (EXL2, 1, "it needs two GPUs"),
+        (EXL2, 3, "each of 3 GPUs needs a KV head, and the model has 2"),
+        (STORED / "tiny-mixtral-gptq4", 2, "mixture of experts"),
+    ],
+)
+def test_obstacles_to_tensor_parallelism(folder, gpus, reason):
+    info = exlkit.inspect(folder, gpu_split=[1] * gpus, tensor_parallel=True)
+    assert reason in info.warnings[0] and info.gpu_plan[0].kv_heads is None
+
+
+def test_a_rotation_that_the_kernels_cannot_do_is_refused(tmp_path):
+    folder = copy_of(GPTQ, tmp_path)
+    edit_json(folder / "config.json", partial_rotary_factor=6 / 32)
+    with pytest.raises(BackendError, match=r"cannot rotate 6 dimensions.*cpu backend"):
+        plan(folder, [GIB])
+
+
+def test_a_model_that_does_not_fit_is_an_error_of_the_command(capsys):
     assert main(["inspect", str(EXL2), "-gs", "0.25,0.25", "-l", "500000"]) == 1
-    message = capsys.readouterr().err
-    assert re.search(r"is [\d.]+ GiB short", message)
-    context = int(re.search(r"A context of (\d+) would fit", message)[1])
-    plan = exlkit.inspect(EXL2, gpu_split="0.25,0.25", context=context).gpu_plan
-    assert all(share.total_bytes <= share.budget_bytes for share in plan)
-    with pytest.raises(ExlkitError, match="short"):
-        exlkit.inspect(EXL2, gpu_split=[0.25, 0.25], context=context + 256)
-    with pytest.raises(ExlkitError, match="No context would fit"):
-        exlkit.inspect(EXL2, gpu_split=[0.0001])
-
-
-@pytest.mark.parametrize(
-    ("name", "notice"),
-    [
-        ("tiny-qwen2-gptq8", r"4 of 5 blocks run as FP16, which takes 0\.\d MiB more.*8-bit GPTQ"),
-        ("tiny-llama-gptq-mixed-old", "3 of 5 .* 1 for mixing"),
-        ("tiny-llama-gptq4-shortgroup", "2 of 5 .* widths"),
-    ],
-)
-def test_blocks_that_run_as_fp16_are_reported(name, notice):
-    (warning,) = exlkit.inspect(CHECKPOINTS / name, gpu_split=[8]).warnings
-    assert re.search(notice, warning)
-
-
-@pytest.mark.parametrize(
-    ("config", "reason"),
-    [
-        ({"architectures": ["MistralForCausalLM"], "model_type": "mistral"}, "sliding window"),
-        ({"partial_rotary_factor": 0.5}, "part of a head"),
-        ({}, "multiple of 128"),
-    ],
-)
-def test_obstacles_to_tensor_parallelism(config, reason, tmp_path):
-    folder = copy_of(EXL2, tmp_path)
-    edit_json(folder / "config.json", **config)
-    assert reason in exlkit.inspect(folder, gpu_split=[8, 8], tensor_parallel=True).warnings[0]
+    assert re.search(r"is [\d.]+ GiB short", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The exllamav2 backend, on pretend or real devices. Run it in a process of its own."""
 
 import gc
+import sys
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -31,6 +32,30 @@ def pretend(devices):
     if devices == "real":
         pytest.skip("it reaches into the pretend devices")
     return standin
+
+
+@pytest.fixture
+def real_kernels(devices, pytestconfig):
+    if devices != "real" and not pytestconfig.getoption("--kernels"):
+        pytest.skip("it needs exllamav2's own kernels: make kernel-check")
+
+
+@pytest.fixture
+def use_attention(devices, monkeypatch):
+    """Returns a function that leaves the named attention the best that the next load can find."""
+    from exllamav2 import attn
+
+    def use(name):
+        if name == "flash-attn" and devices != "real":
+            standin.offer_flash_attn(monkeypatch)
+        elif name == "flash-attn" and not attn.has_flash_attn_with_paged:
+            pytest.skip("not run: flash-attn is not installed")
+        elif name != "flash-attn":
+            monkeypatch.setattr(attn, "has_flash_attn_with_paged", False)
+        if name == "torch attention":
+            monkeypatch.setitem(sys.modules, "torch.nn.attention.varlen", None)
+
+    return use
 
 
 @pytest.fixture

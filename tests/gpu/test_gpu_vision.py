@@ -1,6 +1,6 @@
 import pytest
 import torch
-from splits import split_in_two
+from checks import split_in_two
 from vision_reference import KINDS, Reference
 
 from exlkit.cli.main import main

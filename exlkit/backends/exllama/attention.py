@@ -1,203 +1,319 @@
-"""The attention that exllamav2's paged path calls: flash-attn where it runs, or else torch's.
+"""Attention over the paged cache, on the best kernel that the GPUs and the packages offer.
 
-That path's only use of flash-attn is `flash_attn_with_kvcache`. Supplying that one function gives
-batching, prefix reuse and sliding windows the same path on every card.
+An object serves one pass on one GPU, so that what the layers share is worked out once. It is called
+with queries, keys and values as [rows, heads, head_dim], adds the keys and values to the cache, and
+returns the attended rows in the queries' shape.
 """
 
-import dataclasses
+import importlib
+import inspect
+import logging
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
-from functools import cache
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from exllamav2 import attn
+from exllamav2 import attn as exllamav2_attention  # which finds flash-attn, unless told not to
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.attention.bias import causal_lower_right
 
-from exlkit.backends.exllama.plan import MAX_MASK_ENTRIES, PAGE_SIZE
+from exlkit.backends.exllama.batch import Batch, GpuBatch
+from exlkit.backends.exllama.devices import Gpu
+from exlkit.backends.exllama.placement import MAX_GATHERED_KEYS, MAX_SCORES, PAGE_SIZE
 from exlkit.backends.protocol import Span
+from exlkit.families.decoder import Attention, Decoder
 
 # Not cuDNN, which plans anew for every length, and so for every token.
-_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_SDPA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
-_current: ContextVar["PagedAttention | None"] = ContextVar("attention", default=None)
-
-
-@cache
-def _install() -> tuple[Any, bool]:
-    """Returns the real flash-attn function, if any, and whether it can cap scores."""
-    real, caps = getattr(attn, "flash_attn_with_kvcache", None), attn.has_flash_attn_with_softcap
-
-    def dispatch(**arguments: Any) -> Any:
-        ours = _current.get()
-        return ours(**arguments) if ours else real(**arguments)  # type: ignore[misc]
-
-    attn.flash_attn_with_kvcache = dispatch
-    # Without these it drops the window and the cap, in silence.
-    attn.has_flash_attn_with_window = attn.has_flash_attn_with_softcap = True
-    return real, caps
+_log = logging.getLogger(__name__)
 
 
-def flash_obstacle(devices: Sequence[int], head_dim: int, needs_softcap: bool) -> str | None:
-    real, caps = _install()
-    if real is None:
-        return "flash-attn 2.5.7 or later is not installed"
-    if any(torch.cuda.get_device_properties(device).major < 8 for device in devices):
-        return "flash-attn needs an Ampere or newer GPU"
-    if head_dim > 256 or head_dim % 8:
-        return f"flash-attn cannot run heads of {head_dim}"
-    return "this model needs flash-attn 2.6 or later" if needs_softcap and not caps else None
+class PagedAttention(ABC):
+    """The attention of one pass on one GPU."""
+
+    name: ClassVar[str]
+
+    def __init__(self, batch: GpuBatch) -> None:
+        self.batch = batch
+
+    @abstractmethod
+    def __call__(
+        self, spec: Attention, q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor
+    ) -> Tensor: ...
+
+    def _window(self, spec: Attention) -> int | None:
+        """Return the window only if it hides a key, since any window costs the faster kernels."""
+        if spec.window is not None and spec.window < self.batch.host.longest:
+            return spec.window
+        return None
+
+    def _append(self, k: Tensor, v: Tensor, keys: Tensor, values: Tensor) -> None:
+        keys.flatten(0, 1).index_copy_(0, self.batch.new_slots, k)
+        values.flatten(0, 1).index_copy_(0, self.batch.new_slots, v)
 
 
-@dataclasses.dataclass(slots=True)
-class _Part:
-    """Some queries of some sequences, and the keys that they may see."""
+class FlashAttention(PagedAttention):
+    """The flash-attn package, with one call for each length of span."""
 
-    rows: slice
-    queries: slice
-    slots: slice | Tensor  # in the cache; a slice where one sequence's keys lie in a row
-    query_positions: Tensor | None  # [rows, queries, 1]; None if each query sees every key
-    key_positions: Tensor | None  # [rows, 1, keys]
-    mask: Tensor | None = None
+    name = "flash-attn"
 
-
-class PagedAttention:
-    """Attention for one rectangular batch. What its layers share is worked out once."""
-
-    def __init__(self, spans: Sequence[Span], context: int, use_flash: bool) -> None:
-        self._context, self._use_flash = context, use_flash
-        self._length = len(spans[0].tokens)
-        self.starts = np.array([span.start for span in spans], np.int32)
-        self.pages = np.zeros((len(spans), max(len(span.pages) for span in spans)), np.int32)
-        for row, span in zip(self.pages, spans, strict=True):
-            row[: len(span.pages)] = span.pages
-        self._new_slots: dict[torch.device, Tensor] = {}
-        self._parts: dict[tuple[torch.device, int | None], list[_Part]] = {}
-
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        token = _current.set(self)
-        try:
-            with sdpa_kernel(_KERNELS):
-                yield
-        finally:
-            _current.reset(token)
-
-    def __call__(self, *, window_size: tuple[int, int] | None = None, **arguments: Any) -> Any:
-        window = window_size[0] if window_size else None
-        if not self._use_flash:
-            return self._attend(window, **arguments)
-        if window:  # flash-attn counts the keys before a query's own, and models count all
-            arguments["window_size"] = (window - 1, 0)
-        return _install()[0](**arguments)
-
-    def _attend(
-        self,
-        window: int | None,
-        *,
-        q: Tensor,
-        k: Tensor | None,
-        v: Tensor | None,
-        k_cache: Tensor,
-        v_cache: Tensor,
-        softmax_scale: float,
-        softcap: float = 0.0,
-        **known_on_the_host: object,
+    def __call__(
+        self, spec: Attention, q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor
     ) -> Tensor:
-        """q is [batch, length, heads, dim]. k and v are None if they are in the cache already."""
-        device, keys, values = q.device, k_cache.flatten(0, 1), v_cache.flatten(0, 1)
-        if k is not None and v is not None:
-            if device not in self._new_slots:
-                new = self._slots(slice(None), self.starts[:, None] + np.arange(self._length))
-                self._new_slots[device] = _sent(new.ravel(), device)
-            keys.index_copy_(0, self._new_slots[device], k.flatten(0, 1))
-            values.index_copy_(0, self._new_slots[device], v.flatten(0, 1))
-        if (device, window) not in self._parts:
-            # A mask has a row for each head of a group. Capped scores are held for every head.
-            depth = 2 * q.shape[2] if softcap else q.shape[2] // keys.shape[1]
-            self._parts[device, window] = list(self._divide(device, window, depth))
-        parts = self._parts[device, window]
-        if len(parts) == 1:
-            return _attend_part(parts[0], q, keys, values, window, softmax_scale, softcap)
-        output = torch.empty_like(q)
-        for part in parts:
-            output[part.rows, part.queries] = _attend_part(
-                part, q[part.rows, part.queries], keys, values, window, softmax_scale, softcap
+        limits: dict[str, Any] = {}
+        if window := self._window(spec):
+            limits["window_size"] = (window - 1, 0)  # it counts the keys before a query's own
+        if spec.softcap:
+            limits["softcap"] = spec.softcap
+        outputs = []
+        for group, starts, page_table in self.batch.groups:
+            queries, new_keys, new_values = (group.rectangle(rows) for rows in (q, k, v))
+            output = exllamav2_attention.flash_attn_with_kvcache(
+                q=queries,
+                k=new_keys,
+                v=new_values,
+                k_cache=keys,
+                v_cache=values,
+                cache_seqlens=starts,
+                block_table=page_table,
+                causal=True,
+                softmax_scale=spec.scale,
+                **limits,
             )
-            part.mask = None  # together they could be far over the plan
+            outputs.append(output.flatten(0, 1))
+        return _joined(outputs)
+
+
+class VarlenAttention(PagedAttention):
+    """torch's own paged flash kernel, with one call for all spans. It cannot cap scores."""
+
+    name = "torch paged attention"
+
+    def __call__(
+        self, spec: Attention, q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor
+    ) -> Tensor:
+        self._append(k, v, keys, values)
+        host = self.batch.host
+        row_offsets, key_offsets, key_counts = self._extents
+        window = self._window(spec)
+        output: Tensor = self._kernel(
+            *(q, keys, values),
+            *(row_offsets, key_offsets, host.groups[-1].length, host.longest),
+            scale=spec.scale,
+            window_size=(-1 if window is None else window - 1, 0),
+            enable_gqa=True,
+            seqused_k=key_counts,
+            block_table=self.batch.page_table,
+        )
         return output
 
-    def _slots(self, rows: slice, positions: NDArray[Any]) -> NDArray[np.int64]:
-        pages = np.take_along_axis(self.pages[rows], positions // PAGE_SIZE, axis=1)
-        slots: NDArray[np.int64] = pages.astype(np.int64) * PAGE_SIZE + positions % PAGE_SIZE
-        return slots
+    @cached_property
+    def _kernel(self) -> Any:
+        return _find_varlen_kernel()
 
-    def _divide(self, device: torch.device, window: int | None, depth: int) -> Iterator[_Part]:
-        """Parts that gather at most one context of keys, under a mask of bounded size."""
-        longest = int(self.starts.max()) + self._length
-        most_queries = max(1, MAX_MASK_ENTRIES // (longest * depth))
-        step = min(self._length, most_queries)
-        batch = max(1, min(self._context // longest, most_queries // step))
-        for row in range(0, len(self.starts), batch):
-            for first in range(0, self._length, step):
-                queries = slice(first, min(first + step, self._length))
-                yield self._part(device, window, slice(row, row + batch), queries)
-
-    def _part(self, device: torch.device, window: int | None, rows: slice, queries: slice) -> _Part:
-        own = self.starts[rows, None] + np.arange(queries.start, queries.stop)
-        first = np.maximum(own[:, :1] - window + 1, 0) if window else np.zeros_like(own[:, :1])
-        counts = own[:, -1:] + 1 - first
-        positions = first + np.arange(counts.max())
-        # A shorter sequence repeats its last key. A stale slot might hold NaN, which no mask hides.
-        slots = self._slots(rows, np.minimum(positions, own[:, -1:]))
-        in_a_row = len(slots) == 1 and (np.diff(slots[0]) == 1).all()
-        sees_all = own.shape[1] == 1 and counts.min() == counts.max()
-        return _Part(
-            rows,
-            queries,
-            slice(slots[0, 0], slots[0, -1] + 1) if in_a_row else _sent(slots.ravel(), device),
-            None if sees_all else _sent(own[:, :, None].astype(np.int32), device),
-            None if sees_all else _sent(positions[:, None, :].astype(np.int32), device),
-        )
+    @cached_property
+    def _extents(self) -> tuple[Tensor, Tensor, Tensor]:
+        host, upload = self.batch.host, self.batch.gpu.upload
+        key_offsets = np.concatenate([[0], np.cumsum(host.ends)]).astype(np.int32)
+        return upload(host.row_offsets), upload(key_offsets), upload(host.ends)
 
 
-def _sent(values: NDArray[Any], device: torch.device) -> Tensor:
-    return torch.from_numpy(values).to(device)
+@dataclass(frozen=True, slots=True)
+class _Call:
+    """Some rows of a pass, and the keys that they attend to in one call."""
+
+    rows: slice
+    slots: slice | Tensor  # a slice where the keys lie in a row, and need not be copied
+    mask: Tensor | None
+    is_decode: bool  # each row is a span of its own
 
 
-def _attend_part(
-    part: _Part,
-    q: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    window: int | None,
-    scale: float,
-    softcap: float,
-) -> Tensor:
-    """The heads that share a kv head become extra queries of it, so no key is copied for each."""
-    batch, length, heads, dim = q.shape
-    kv_heads = keys.shape[1]
-    group = heads // kv_heads
-    q = q.view(batch, length, kv_heads, -1).transpose(1, 2).reshape(batch, kv_heads, -1, dim)
-    k = keys[part.slots].view(batch, -1, kv_heads, dim).transpose(1, 2)
-    v = values[part.slots].view(batch, -1, kv_heads, dim).transpose(1, 2)
-    if part.mask is None and part.query_positions is not None and part.key_positions is not None:
-        own = part.query_positions.repeat_interleave(group, dim=1)
-        hidden = part.key_positions > own
-        if window:
-            hidden |= part.key_positions <= own - window
-        part.mask = torch.zeros_like(hidden, dtype=q.dtype).masked_fill_(hidden, -torch.inf)[
-            :, None
-        ]
-    if softcap:
-        scores = (q * (scale / softcap) @ k.transpose(2, 3)).tanh_().mul_(softcap)
-        output = (scores if part.mask is None else scores.add_(part.mask)).softmax(-1) @ v
+class SdpaAttention(PagedAttention):
+    """torch's general attention, for any GPU. It copies the keys that do not lie in a row."""
+
+    name = "torch attention"
+
+    def __init__(self, batch: GpuBatch) -> None:
+        super().__init__(batch)
+        self._calls: dict[tuple[int | None, bool], list[_Call]] = {}
+
+    def __call__(
+        self, spec: Attention, q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor
+    ) -> Tensor:
+        self._append(k, v, keys, values)
+        keys, values = keys.flatten(0, 1), values.flatten(0, 1)
+        kind = self._window(spec), spec.softcap is not None
+        if kind not in self._calls:
+            most_keys = min(len(keys), MAX_GATHERED_KEYS)
+            self._calls[kind] = list(self._plan_calls(*kind, most_keys))
+        outputs = []
+        with sdpa_kernel(_SDPA_KERNELS):
+            for call in self._calls[kind]:
+                attend = _attend_decode if call.is_decode else _attend_prompt
+                seen = keys[call.slots], values[call.slots]
+                outputs.append(attend(spec, q[call.rows], *seen, call.mask))
+                del seen  # before the next call's keys are gathered
+        return _joined(outputs)
+
+    def _plan_calls(self, window: int | None, is_capped: bool, most_keys: int) -> Iterator[_Call]:
+        host = self.batch.host
+        decoding = int((host.lengths == 1).sum())  # these come first
+        if decoding:
+            spans_per_call = max(1, most_keys // int(host.ends[:decoding].max()))
+            for first in range(0, decoding, spans_per_call):
+                yield self._decode_call(slice(first, min(first + spans_per_call, decoding)), window)
+        for index in range(decoding, len(host.spans)):
+            yield self._prompt_call(index, window, is_capped)
+
+    def _decode_call(self, spans: slice, window: int | None) -> _Call:
+        host = self.batch.host
+        ends = host.ends[spans, None]
+        firsts = np.maximum(ends - window, 0) if window else np.zeros_like(ends)
+        positions = firsts + np.arange((ends - firsts).max())
+        is_padding = positions >= ends
+        # A shorter span repeats its last key. A stale slot might hold NaN, which no mask hides.
+        indexes = np.arange(spans.start, spans.stop)[:, None]
+        slots = host.slots(indexes, np.minimum(positions, ends - 1))
+        mask = None
+        if is_padding.any():
+            mask = _additive_mask(self.batch.gpu.upload(is_padding))[:, None, None]
+        return _Call(spans, self._locate(slots.ravel()), mask, is_decode=True)
+
+    def _prompt_call(self, index: int, window: int | None, is_capped: bool) -> _Call:
+        host = self.batch.host
+        start, end = int(host.starts[index]), int(host.ends[index])
+        first = max(start + 1 - window, 0) if window else 0
+        mask: Tensor
+        if is_capped or (window and window < end):
+            device = self.batch.gpu.device
+            queries = torch.arange(start, end, device=device)[:, None]
+            keys = torch.arange(first, end, device=device)
+            is_hidden = keys > queries
+            if window:
+                is_hidden |= keys <= queries - window
+            mask = _additive_mask(is_hidden)
+        else:  # this one is never built, and leaves torch free to use its flash kernel
+            mask = causal_lower_right(end - start, end)
+        rows = slice(int(host.row_offsets[index]), int(host.row_offsets[index + 1]))
+        slots = host.slots(index, np.arange(first, end))
+        return _Call(rows, self._locate(slots), mask, is_decode=False)
+
+    def _locate(self, slots: NDArray[np.int64]) -> slice | Tensor:
+        if (np.diff(slots) == 1).all():
+            return slice(int(slots[0]), int(slots[-1]) + 1)
+        return self.batch.gpu.upload(slots)
+
+
+def _attend_decode(spec: Attention, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    """The heads that share a KV head act as its queries, so no key is copied for each of them."""
+    spans, _, head_dim = q.shape
+    kv_heads = k.shape[1]
+    grouped = q.view(spans, kv_heads, -1, head_dim)
+    k = k.view(spans, -1, kv_heads, head_dim).transpose(1, 2)
+    v = v.view(spans, -1, kv_heads, head_dim).transpose(1, 2)
+    if spec.softcap:
+        output = _attend_capped(spec.scale, spec.softcap, grouped, k, v, mask)
     else:
-        output = scaled_dot_product_attention(q, k, v, attn_mask=part.mask, scale=scale)
-    by_token = output.reshape(batch, kv_heads, length, group, dim).transpose(1, 2)
-    return by_token.reshape(batch, length, heads, dim).contiguous()
+        output = functional.scaled_dot_product_attention(grouped, k, v, mask, scale=spec.scale)
+    return output.reshape(q.shape)
+
+
+def _attend_prompt(spec: Attention, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    """Each KV head acts as a batch entry, whose keys all of its heads see through one view."""
+    rows, heads, head_dim = q.shape
+    key_count, kv_heads, _ = k.shape
+    grouped = q.view(rows, kv_heads, -1, head_dim).permute(1, 2, 0, 3)
+    k = k.transpose(0, 1)[:, None].expand(-1, heads // kv_heads, -1, -1)
+    v = v.transpose(0, 1)[:, None].expand(-1, heads // kv_heads, -1, -1)
+    if spec.softcap:
+        assert mask is not None
+        step = max(1, MAX_SCORES // (heads * key_count))
+        steps = zip(torch.split(grouped, step, dim=2), torch.split(mask, step), strict=True)
+        blocks = [
+            _attend_capped(spec.scale, spec.softcap, queries, k, v, mask_rows)
+            for queries, mask_rows in steps
+        ]
+        output = torch.cat(blocks, dim=2)
+    else:
+        output = functional.scaled_dot_product_attention(grouped, k, v, mask, scale=spec.scale)
+    return output.permute(2, 0, 1, 3).reshape(q.shape)
+
+
+def _attend_capped(
+    scale: float, softcap: float, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
+) -> Tensor:
+    scores = (q * (scale / softcap) @ k.transpose(2, 3)).tanh_().mul_(softcap)
+    if mask is not None:
+        scores += mask
+    return scores.softmax(-1) @ v
+
+
+def _additive_mask(is_hidden: Tensor) -> Tensor:
+    return torch.zeros_like(is_hidden, dtype=torch.half).masked_fill_(is_hidden, -torch.inf)
+
+
+def _joined(outputs: list[Tensor]) -> Tensor:
+    return outputs[0].contiguous() if len(outputs) == 1 else torch.cat(outputs)
+
+
+def choose_attention(decoder: Decoder, gpus: Sequence[Gpu]) -> type[PagedAttention]:
+    """Return the fastest attention that can run this model on all of these GPUs."""
+    is_capped = any(layer.attention.softcap for layer in decoder.layers)
+    if any(torch.cuda.get_device_properties(gpu.index).major < 8 for gpu in gpus):
+        reason = "paged kernels need an Ampere or newer GPU"
+    elif decoder.head_dim > 256 or decoder.head_dim % 8:
+        reason = f"paged kernels cannot run heads of {decoder.head_dim}"
+    elif exllamav2_attention.has_flash_attn_with_paged and (
+        exllamav2_attention.has_flash_attn_with_softcap or not is_capped
+    ):
+        return FlashAttention
+    elif is_capped:
+        reason = "this model's capped scores need flash-attn 2.6 or later"
+    elif _find_varlen_kernel() is None:
+        reason = "there is neither flash-attn 2.5.7 nor torch 2.13, or later"
+    elif problem := _varlen_problem(decoder, gpus[0]):
+        reason = f"torch's paged kernel {problem}"
+    else:
+        return VarlenAttention
+    _log.info("Attention is slower for long batches, because %s.", reason)
+    return SdpaAttention
+
+
+def _find_varlen_kernel() -> Any:
+    """Return torch's `varlen_attn` if it takes a paged cache, and otherwise None."""
+    try:
+        kernel = importlib.import_module("torch.nn.attention.varlen").varlen_attn
+    except ImportError:
+        return None
+    return kernel if "block_table" in inspect.signature(kernel).parameters else None
+
+
+def _varlen_problem(decoder: Decoder, gpu: Gpu) -> str | None:
+    """Try torch's paged kernel on a small case, because not every build of torch includes it."""
+    generator = torch.Generator().manual_seed(0)
+    group = decoder.heads // decoder.kv_heads
+
+    def random(*shape: int) -> Tensor:
+        return gpu.upload(torch.randn(*shape, decoder.head_dim, generator=generator).half())
+
+    cache = random(3, PAGE_SIZE, 2), random(3, PAGE_SIZE, 2)
+    for length, window in ((1, None), (3, None), (1, 5), (3, 5)):
+        spans = [Span([0], 9, [1], 0), Span([0] * length, PAGE_SIZE, [2, 0], 0)]
+        batch = GpuBatch(Batch(spans), gpu)
+        spec = replace(decoder.layers[0].attention, window=window)
+        rows = random(1 + length, 2 * group), random(1 + length, 2), random(1 + length, 2)
+        expected = SdpaAttention(batch)(spec, *rows, *cache).float()
+        try:
+            found = VarlenAttention(batch)(spec, *rows, *cache).float()
+        except (RuntimeError, TypeError, ValueError) as error:
+            return f"does not run here ({str(error).splitlines()[0]})"
+        if not (found - expected).norm() < 0.02 * expected.norm():
+            return "gives wrong results here"
+    return None

@@ -1,114 +1,96 @@
-"""Decides, block by block, whether exllamav2's quantised kernels can run the weights exactly."""
+"""Decides from a linear's header which kernel will run it, and what it will take on a GPU."""
 
-from collections import defaultdict
-from dataclasses import dataclass
+import math
+from collections import Counter
+from collections.abc import Iterable
 from typing import Literal
 
-import numpy as np
-
-from exlkit.checkpoint.folder import Checkpoint
-from exlkit.checkpoint.formats import exl2, gptq
+from exlkit.checkpoint.formats import exl2
 from exlkit.checkpoint.weights import Linear
-from exlkit.families.architecture import HEAD, layer_of
 
-Kernel = Literal["exl2", "gptq", "fp16"]
+# "gptq8" is the 4-bit GPTQ kernel, run over both halves of 8-bit codes.
+Kernel = Literal["exl2", "gptq4", "gptq8", "fp16"]
 
-# Permutations are 16-bit.
-_MOST_INPUTS = 65535
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Placement:
-    kernel: Kernel
-    nbytes: int  # on the device
-
-
-class Formats:
-    """exllamav2 runs an attention or MLP block either all quantised or all in FP16."""
-
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
-        self.linears: dict[str, Placement] = {}
-        blocks: dict[tuple[int | None, bool], dict[str, Linear]] = defaultdict(dict)
-        for module, linear in checkpoint.weights.linears.items():
-            blocks[layer_of(module), ".self_attn." in module][module] = linear
-
-        reasons: dict[str, int] = defaultdict(int)
-        extra_bytes = 0
-        for (_, is_attention), block in blocks.items():
-            reason = self._obstacle(block, is_attention)
-            for module, linear in block.items():
-                self.linears[module] = _place(linear, as_floats=reason is not None)
-                if reason and linear.format != "float":
-                    extra_bytes += self.linears[module].nbytes - linear.nbytes
-            if reason:
-                reasons[reason] += 1
-        self.notice = None
-        if reasons:
-            listed = "; ".join(f"{count} for {reason}" for reason, count in reasons.items())
-            self.notice = (
-                f"{sum(reasons.values())} of {len(blocks)} blocks run as FP16, which takes "
-                f"{max(extra_bytes, 0) / 2**20:,.1f} MiB more GPU memory ({listed})."
-            )
-
-    def _obstacle(self, block: dict[str, Linear], is_attention: bool) -> str | None:
-        # A mixture of experts keeps its router in floats.
-        formats = {one.format for module, one in block.items() if not module.endswith(".gate")}
-        if formats == {"float"}:
-            return None
-        if len(formats) > 1:
-            return "mixing quantised and float linears"
-        shape = self._checkpoint.architecture
-        if is_attention and shape.has_head_norms and not head_norm_kernel_fits(shape.head_dim):
-            return f"head norms of width {shape.head_dim}"
-        for module, linear in block.items():
-            if linear.format != "float" and (reason := self._linear_obstacle(module, linear)):
-                return reason
-        return None
-
-    def _linear_obstacle(self, module: str, linear: Linear) -> str | None:
-        weights, is_exl2 = self._checkpoint.weights, linear.format == "exl2"
-        feeds_activation = module != HEAD and ".self_attn." not in module
-        if linear.bits == 8:
-            return "8-bit GPTQ"
-        # The fused MLP's activation covers whole runs of 64. An EXL2 head is stored padded.
-        unit = 64 if feeds_activation else 1 if module == HEAD and is_exl2 else 32
-        inner = linear.inputs if module.endswith(("down_proj", "w2", "c_proj")) else linear.outputs
-        if inner % unit or linear.inputs % 32 or linear.inputs > _MOST_INPUTS:
-            return "widths that the kernels do not cover"
-        if module != HEAD and linear.outputs % 32:
-            return "widths that the kernels do not cover"
-        if is_exl2:
-            # Its loader reorders an MLP's inner columns, and leaves their biases where they were.
-            if ".self_attn." not in module and weights.bias(module) is not None:
-                return "EXL2 biases outside attention"
-            bits, sizes = exl2.read_groups(weights.tensors, linear.module)
-            is_regular = not (sizes % 32).any() and (np.diff(bits) <= 0).all()
-            return None if is_regular else "unusual EXL2 groups"
-
-        groups = weights.tensors.entries[f"{linear.module}.scales"].shape[0]
-        group_of = np.arange(linear.inputs) * groups // linear.inputs
-        if linear.format == "gptq":
-            arguments = weights.tensors, linear.module, linear.inputs, weights.settings
-            group_of = np.sort(gptq.read_group_index(*arguments))
-        # The kernel is not told the group size. It takes the least power of two that covers.
-        guess = 1 << (-(-linear.inputs // groups) - 1).bit_length()
-        is_right = guess >= 32 and np.array_equal(group_of, np.arange(linear.inputs) // guess)
-        return None if is_right and group_of[-1] == groups - 1 else "their group size"
+# The kernels read inputs, and look for the next group, in steps of this many.
+KERNEL_STEP = 32
+# 8-bit groups are cut to at most this size. `repack` gives the reason.
+MAX_EIGHT_BIT_GROUP = 128
+# The kernels' permutations are 16-bit.
+_MAX_INPUTS = 65535
+# torch's allocator rounds each of a linear's tensors up.
+_ROUNDING_BYTES = 4096
 
 
-def head_norm_kernel_fits(head_dim: int) -> bool:
-    """It sums over whole warps, of two values a thread."""
-    return head_dim % 64 == 0 and head_dim <= 256
-
-
-def _place(linear: Linear, as_floats: bool) -> Placement:
-    columns = exl2.padded(linear.outputs)
-    # A bias, two permutations and a group map, and the allocator's rounding of each tensor.
-    extras = 2 * columns + 8 * linear.inputs + 4096
-    if as_floats or linear.format == "float":
-        return Placement(kernel="fp16", nbytes=2 * linear.inputs * columns + extras)
+def kernel_for(linear: Linear) -> Kernel:
+    """Return the kernel that runs a linear exactly."""
+    if linear.format == "float" or _obstacle(linear):
+        return "fp16"
     if linear.format == "exl2":
-        return Placement(kernel="exl2", nbytes=linear.nbytes + extras)
-    widening = (4 - (linear.bits or 4)) * (linear.inputs + linear.inputs // 32) * columns // 8
-    return Placement(kernel="gptq", nbytes=linear.nbytes + widening + extras)
+        return "exl2"
+    return "gptq8" if linear.bits == 8 else "gptq4"
+
+
+def device_bytes(linear: Linear, outputs: int) -> int:
+    """Return what this many of a linear's outputs take on a GPU."""
+    kernel = kernel_for(linear)
+    columns = exl2.padded(outputs)
+    extras = 2 * columns + _ROUNDING_BYTES  # with a bias
+    if kernel == "fp16":
+        return 2 * linear.inputs * columns + extras
+    extras += 8 * linear.inputs  # the order of the inputs, and EXL2's map of their groups
+    if kernel == "exl2":
+        return linear.nbytes * columns // exl2.padded(linear.outputs) + extras
+    groups = -(-linear.inputs // _kernel_group_size(linear))
+    # A group has a 16-bit scale and a 4-bit zero point for each output.
+    four_bit_bytes = (linear.inputs + 5 * groups) * columns // 2
+    return four_bit_bytes * _halves(kernel) + extras
+
+
+def dequantized_values(linear: Linear, outputs: int) -> int:
+    """Return the size of the buffer into which a pass of many rows dequantises these outputs."""
+    kernel = kernel_for(linear)
+    return 0 if kernel == "fp16" else _halves(kernel) * linear.inputs * exl2.padded(outputs)
+
+
+def widening_notice(linears: Iterable[Linear]) -> str | None:
+    """Return a warning of the quantised linears that will run as FP16, if there are any."""
+    reasons: Counter[str] = Counter()
+    extra_bytes = 0
+    for linear in linears:
+        if linear.format != "float" and (reason := _obstacle(linear)):
+            reasons[reason] += 1
+            extra_bytes += device_bytes(linear, linear.outputs) - linear.nbytes
+    if not reasons:
+        return None
+    listed = "; ".join(f"{count} for {reason}" for reason, count in reasons.items())
+    return (
+        f"{reasons.total()} of the quantised linears will run as FP16, which takes "
+        f"{extra_bytes / 2**20:,.1f} MiB more GPU memory ({listed})."
+    )
+
+
+def _obstacle(linear: Linear) -> str | None:
+    """Return why no quantised kernel can run a quantised linear, or None."""
+    is_exl2 = linear.format == "exl2"  # its outputs are stored padded
+    covers_inputs = linear.inputs % KERNEL_STEP == 0 and linear.inputs <= _MAX_INPUTS
+    if not covers_inputs or (linear.outputs % KERNEL_STEP and not is_exl2):
+        return "widths that the kernels do not cover"
+    if not is_exl2 and _kernel_group_size(linear) < KERNEL_STEP:
+        return f"groups that are no multiple of {KERNEL_STEP}"
+    return None
+
+
+def _kernel_group_size(linear: Linear) -> int:
+    """Return the size of the groups that `repack` will make, as far as the header tells."""
+    groups = linear.groups or 1
+    if groups > 1 and linear.inputs % groups == 0:
+        stored_size = linear.inputs // groups
+    else:  # the last group is short, and then the size is a power of two
+        stored_size = 1 << (-(-linear.inputs // groups) - 1).bit_length()
+    if linear.bits == 8:
+        return math.gcd(stored_size, linear.inputs, MAX_EIGHT_BIT_GROUP)
+    return stored_size & -stored_size
+
+
+def _halves(kernel: Kernel) -> int:
+    return 2 if kernel == "gptq8" else 1

@@ -9,7 +9,7 @@ import types
 import weakref
 
 import torch
-from standin import devices, flash
+from standin import devices
 from standin.extension import handles
 
 _runtime = None  # the shim's C functions
@@ -34,8 +34,6 @@ def install(path):
     for name, function in vars(native).items():
         if isinstance(function, types.BuiltinFunctionType):
             setattr(extension, name, _wrapped(function))
-    if flash_kernels := sys.modules.get("flash_attn_2_cuda"):
-        flash_kernels.fwd_kvcache = _fwd_kvcache
     _report_allocations()
     _track_streams()
     # This fills torch.empty with NaN, which shows any use of memory that was never written.
@@ -47,6 +45,7 @@ def _wrapped(function):
     name = function.__name__
 
     def call(*arguments):
+        devices.calls[name] += 1
         with torch._C.DisableTorchFunction():
             for tensor in devices._tensors_in(arguments):
                 if (device := devices.device_of(tensor)) is not None:
@@ -60,14 +59,6 @@ def _wrapped(function):
         return result
 
     return call
-
-
-def _fwd_kvcache(q, k_cache, v_cache, k, v, lengths, *rest):
-    """What tensor parallelism calls from C++."""
-    table, _, output, scale, _, window, _, softcap = rest[4:12]
-    output.copy_(
-        flash.paged(q, k_cache, v_cache, k, v, lengths, table, scale, (window, 0), softcap)
-    )
 
 
 def _report_allocations():

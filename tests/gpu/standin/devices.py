@@ -4,6 +4,7 @@ Tensors stay on the CPU, and each storage is tagged with the device that it pret
 Operations that mix devices fail, and tagged bytes count against each device's capacity.
 """
 
+import collections
 import contextlib
 import functools
 import threading
@@ -11,6 +12,7 @@ import types
 import weakref
 
 import torch
+from torch.nn.attention.bias import CausalBias
 from torch.overrides import TorchFunctionMode
 
 COUNT = 2
@@ -19,6 +21,9 @@ allocated = [0] * COUNT
 peak = [0] * COUNT
 capability = [8] * COUNT
 unsynchronised = set()  # devices that were given work and not yet waited for
+contexts = set()  # devices on which CUDA would have opened a context
+calls = collections.Counter()  # of torch's functions and of native ones, by name
+pinned = weakref.WeakSet()  # the storages in pinned host memory
 
 _DEVICE, _IS_CUDA = torch.Tensor.device.__get__, torch.Tensor.is_cuda.__get__
 _TAKE_HOST_INDEXES = ("__getitem__", "__setitem__")
@@ -37,6 +42,7 @@ def _claim(tensor, device):
     if allocated[device] + nbytes > capacity[device]:
         raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {nbytes} bytes. GPU")
     storage.pretend = device
+    contexts.add(device)
     _count(device, nbytes)
     weakref.finalize(storage, _count, device, -nbytes)
     return tensor
@@ -59,7 +65,7 @@ def _index(device):
 
 def _tensors_in(value):
     if isinstance(value, torch.Tensor):
-        return [value]
+        return [] if isinstance(value, CausalBias) else [value]  # which holds no values
     if isinstance(value, dict):
         value = list(value.values())
     if not isinstance(value, list | tuple):
@@ -100,7 +106,7 @@ class _Mode(TorchFunctionMode):
             return _move(arguments[0], arguments[1:] if name == "to" else ["cpu"], keywords)
         if name == "numpy" and device_of(arguments[0]) is not None:
             raise TypeError("can't convert a cuda tensor to numpy")
-        keywords.pop("pin_memory", None)
+        is_pinned = keywords.pop("pin_memory", False)
         if name == "copy_" or name in _TAKE_HOST_INDEXES:
             device = device_of(arguments[0])
         elif keywords.get("device") is not None and str(keywords["device"]) != "meta":
@@ -108,7 +114,10 @@ class _Mode(TorchFunctionMode):
         else:
             device = common_device((arguments, keywords), name)
         result = function(*arguments, **keywords)
+        if is_pinned:
+            pinned.add(result.untyped_storage())
         if device is not None:
+            calls[name] += 1
             unsynchronised.add(device)
             for tensor in _tensors_in(result):
                 _claim(tensor, device)
@@ -124,6 +133,7 @@ def kernel(function):
             device = common_device((arguments, keywords), function.__name__)
             assert device is not None, f"{function.__name__} was given host memory"
             assert all(tensor.is_contiguous() for tensor in _tensors_in((arguments, keywords)))
+            calls[function.__name__] += 1
             unsynchronised.add(device)
             result = function(*arguments, **keywords)
             return _claim(result, device) if isinstance(result, torch.Tensor) else result
@@ -143,6 +153,10 @@ def install():
     def stream(device, priority):
         return types.SimpleNamespace(cuda_stream=1, synchronize=lambda: synchronize(device))
 
+    def memory_info(device):
+        contexts.add(device)
+        return capacity[device] - allocated[device], capacity[device]
+
     def reset_peak(device):
         peak[device] = allocated[device]
 
@@ -150,7 +164,10 @@ def install():
         "is_available": lambda: True,
         "device_count": lambda: COUNT,
         "get_device_properties": _properties,
-        "mem_get_info": lambda device: (capacity[device] - allocated[device], capacity[device]),
+        "get_device_capability": lambda device: (capability[device], 0),
+        "get_device_name": lambda device: "pretend",
+        "get_arch_list": lambda: ["sm_70", "sm_80"],
+        "mem_get_info": memory_info,
         "memory_allocated": lambda device: allocated[_index(device)],
         "max_memory_allocated": lambda device: peak[device],
         "reset_peak_memory_stats": reset_peak,

@@ -1,6 +1,8 @@
 """exllamav2_ext, in torch on the CPU, with the kernels' conventions and their checks.
 
 Where a kernel would read out of bounds or compute the wrong thing in silence, this one asserts.
+It has only what the long tests of the engine and the memory plan need. Tests of anything else, such
+as quantised caches, experts, adapters or fused tensor parallelism, run on the real kernels alone.
 """
 
 import itertools
@@ -10,8 +12,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from standin import flash
-from standin.devices import device_of, kernel, unsynchronised
+from standin.devices import device_of, kernel
 from standin.matrices import Matrix, Pointers, fields
 
 handles = {}
@@ -29,7 +30,8 @@ def _free(handle):
     del handles[handle]
 
 
-free_q_matrix = free_q_attn = free_q_mlp = free_q_moe_mlp = free_tp_context = _free
+free_q_matrix = free_q_attn = free_q_mlp = _free
+q_attn_set_loras = q_mlp_set_loras = None
 
 
 def _on_host(function):
@@ -79,14 +81,13 @@ def make_q_matrix(*arguments):
     return _register(Matrix(*arguments))
 
 
-make_q_matrix_split = make_q_matrix
-
-
 # Single operations
 
 
 def _norm(x, weight, epsilon):
     assert weight.dtype == torch.half and x.shape[-1] % 2 == 0
+    if x.dtype == torch.half:  # the kernels clamp with fminf, which also turns NaN into 65504
+        x = x.nan_to_num(nan=65504)
     return functional.rms_norm(x.float(), x.shape[-1:], eps=epsilon) * weight
 
 
@@ -117,11 +118,6 @@ def head_norm(x, weight, bias, output, epsilon, is_rms):
 
 
 @kernel
-def softcap_(x, cap):
-    x.copy_((x.float() / cap).tanh() * cap)
-
-
-@kernel
 def gemm_half_q_half(rows, handle, output, force_cuda):
     handles[handle].pointers.check(rows)
     if rows.shape[1] != handles[handle].height or output.shape[1] != handles[handle].width:
@@ -141,7 +137,7 @@ def _rotate(x, sin, cos, past, offsets, neox, size):
     left, right = (slice(0, size // 2), slice(size // 2, size))
     if not neox:
         left, right = slice(0, size, 2), slice(1, size, 2)
-    sines, cosines = (table[0, 0, positions, None, left].float() for table in (sin, cos))
+    sines, cosines = (table.view(-1, size)[positions, None, left].float() for table in (sin, cos))
     first, second = x[..., left].float(), x[..., right].float()
     x[..., left], x[..., right] = first * cosines - second * sines, second * cosines + first * sines
 
@@ -232,109 +228,6 @@ def q_mlp_forward_(handle, x, loras, temp):
     inner = _gated(_norm(x, block.norm, block.epsilon).half(), block.gate, block.up, block.gelu)
     assert inner.numel() <= min(block.temp_a, block.temp_b)
     _add_back(block, x, _product(block.down, inner))
-
-
-# The quantised cache. Each 32 values share a scale. The real kernels rotate them first, which
-# lowers the error but changes nothing about where things are stored.
-
-
-def _cache_slots(table, page_size, starts, ends):
-    positions = [torch.arange(start, end) for start, end in zip(starts, ends, strict=True)]
-    pairs = zip(table.long(), positions, strict=True)
-    return torch.cat(
-        [pages[own // page_size] * page_size + own % page_size for pages, own in pairs]
-    )
-
-
-@kernel
-def fp16_to_q_kv(
-    k, k_codes, k_scales, v, v_codes, v_scales, _, __, width, page, lengths, table, bits
-):
-    assert page and k.shape[-1] % 32 == 0
-    slots = _cache_slots(table, page, lengths.tolist(), (lengths + width).tolist())
-    for values, codes, scales in ((k, k_codes, k_scales), (v, v_codes, v_scales)):
-        is_packed = codes.shape[-1] < values.shape[-1]
-        middle, groups = 8 if is_packed else 128, values[0, slots].float().unflatten(-1, (-1, 32))
-        scale = groups.abs().amax(-1, keepdim=True) / (middle - 1) + 1e-7
-        rounded = ((groups / scale).round() + middle).flatten(-2).to(torch.uint8)
-        codes[0, slots] = rounded[..., ::2] | rounded[..., 1::2] << 4 if is_packed else rounded
-        scales[0, slots] = scale[..., 0].half()
-
-
-@kernel
-def q_to_fp16_kv(
-    k_codes, k, k_scales, v_codes, v, v_scales, _, __, ___, page, lengths, table, bits
-):
-    slots = _cache_slots(table, page, [0] * len(lengths), lengths.tolist())
-    for values, codes, scales in ((k, k_codes, k_scales), (v, v_codes, v_scales)):
-        rounded, middle = codes[0, slots], 128
-        if codes.shape[-1] < values.shape[-1]:
-            rounded, middle = torch.stack([rounded & 15, rounded >> 4], -1).flatten(-2), 8
-        values[0, slots] = (rounded.half() - middle) * scales[0, slots].repeat_interleave(32, -1)
-
-
-# Tensor parallelism. Between blocks the hidden state is in the first pinned buffer.
-
-
-def make_tp_context(kv, inner, vocab, hidden, queries, pinned, streams):
-    return _register(SimpleNamespace(pinned=pinned))
-
-
-@_on_host
-def tp_broadcast(context, buffer, source, kind, targets, dim, device):
-    for target in targets:
-        target.copy_(source)
-
-
-@_on_host
-def tp_gather(context, buffer, parts, kind, targets, target_kind, dim, device):
-    whole = torch.cat(parts, -1).view(-1)
-    handles[context].pinned[buffer][: len(whole)] = whole
-
-
-def rms_norm_tp(inputs, weights, outputs, epsilon, context):
-    for arguments in zip(inputs, weights, outputs, strict=True):
-        rms_norm(*arguments, epsilon)
-
-
-def gemm_half_q_half_tp(inputs, matrices, outputs, force_cuda, context, device):
-    for arguments in zip(inputs, matrices, outputs, strict=True):
-        gemm_half_q_half(*arguments, force_cuda)
-
-
-def _finish_tp(context, x, parts, matrices):
-    output = x + torch.cat([_product(matrix, torch.cat(parts, -1)) for matrix in matrices], -1)
-    unsynchronised.update(handles[matrix].pointers.device for matrix in matrices)
-    handles[context].pinned[0][: output.numel()] = output.view(-1)
-
-
-@_on_host
-def tp_attn_forward_paged_(context, x, *arguments):
-    """As the real one: no head norms, no window, and whole heads rotate."""
-    temp, (k_caches, v_caches, norms, epsilon, *rest) = arguments[0], arguments[7:]
-    qs, ks, vs, os, dim, style, batch, length, sin, cos, starts, tables, scale = rest
-    assert len(x) <= len(temp[0]) and x.shape[1] == temp[0].shape[1]
-    parts = []
-    for i, norm in enumerate(norms):
-        device, normed = device_of(norm), _norm(x, norm, epsilon).half()
-        q, k, v = (_product(one[i], normed).view(batch, length, -1, dim) for one in (qs, ks, vs))
-        for values in (q, k):
-            _rotate(values, sin[device], cos[device], 0, starts[i], style == _NEOX, dim)
-        assert {device_of(one) for one in (k_caches[i], starts[i], tables[i], sin[device])} == {
-            device
-        }
-        caches = k_caches[i], v_caches[i]
-        attended = flash.paged(q, *caches, k, v, starts[i], tables[i], scale, (-1, -1), 0)
-        parts.append(attended.view(len(x), -1))
-    _finish_tp(context, x, parts, os)
-
-
-@_on_host
-def tp_mlp_forward_(context, x, *arguments):
-    norms, epsilon, gates, ups, downs, gelu = arguments[6:]
-    each = zip(norms, gates, ups, strict=True)
-    parts = [_gated(_norm(x, norm, epsilon).half(), gate, up, gelu) for norm, gate, up in each]
-    _finish_tp(context, x, parts, downs)
 
 
 # Enough of the sampler for its own generator to run as the benchmark's peer.

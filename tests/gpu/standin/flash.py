@@ -1,4 +1,4 @@
-"""flash-attn's two functions, by the meaning that its documentation gives them."""
+"""flash-attn's kernels and torch's paged kernel, by the meaning that their docs give them."""
 
 import torch
 
@@ -6,7 +6,7 @@ from standin.devices import capability, device_of, kernel
 
 __version__ = "2.7.4"
 
-calls = []
+calls = []  # the window of each call
 
 
 def _attend(q, k, v, scale, window, softcap):
@@ -24,7 +24,7 @@ def paged(q, k_cache, v_cache, k, v, lengths, table, scale, window, softcap):
     size = k_cache.shape[1]
     assert size % 256 == 0 and lengths.dtype == table.dtype == torch.int32
     assert capability[device_of(k_cache)] >= 8, "FlashAttention only supports Ampere GPUs or newer"
-    calls.append(q.shape)
+    calls.append(window)
     outputs = []
     for row, length in enumerate(lengths.tolist()):
         positions = torch.arange(length + (0 if k is None else k.shape[1]))
@@ -48,6 +48,14 @@ def flash_attn_with_kvcache(
     )
 
 
+def fwd_kvcache(q, k_cache, v_cache, k, v, lengths, *rest):
+    """What fused tensor parallelism calls from C++. Before 2.6.1 it took fewer arguments."""
+    if __version__ < "2.6.1":
+        raise TypeError("fwd_kvcache(): incompatible function arguments")
+    table, _, output, scale, _, window, _, softcap = rest[4:12]
+    output.copy_(paged(q, k_cache, v_cache, k, v, lengths, table, scale, (window, 0), softcap))
+
+
 def flash_attn_func(q, k, v, causal, softmax_scale, window_size=(-1, -1), softcap=0.0):
     assert causal
     rows = zip(q, k, v, strict=True)
@@ -56,3 +64,17 @@ def flash_attn_func(q, k, v, causal, softmax_scale, window_size=(-1, -1), softca
 
 
 flash_attn_varlen_func = None
+
+
+@kernel
+def varlen_attn(*arguments, scale, window_size, enable_gqa, seqused_k, block_table):
+    """torch's own has no CPU kernel."""
+    q, keys, values, q_offsets, k_offsets, most_queries, most_keys = arguments
+    assert enable_gqa and window_size[1] == 0 and q_offsets.dtype == k_offsets.dtype == torch.int32
+    assert most_queries == q_offsets.diff().max() and most_keys == seqused_k.max()
+    spans = zip(q.split(q_offsets.diff().tolist()), seqused_k, block_table, strict=True)
+    outputs = [
+        paged(rows[None], keys, values, None, None, count[None], table[None], scale, window_size, 0)
+        for rows, count, table in spans
+    ]
+    return torch.cat(outputs, dim=1)[0]

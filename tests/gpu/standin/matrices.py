@@ -12,7 +12,7 @@ class Pointers:
     """Native objects keep addresses, not tensors. Using one that has been freed is a fault."""
 
     def __init__(self, *tensors):
-        present = [one for one in tensors if not one.is_meta]
+        present = [one for one in tensors if not one.is_meta and one.numel()]
         (self.device,) = {device_of(one) for one in present}
         assert self.device is not None and all(one.is_contiguous() for one in present)
         self._storages = [weakref.ref(one.untyped_storage()) for one in present]
@@ -43,7 +43,7 @@ def _exl2(words, perm, scale_codes, scale_max, groups, group_map):
     return stored if perm is None else stored[np.argsort(perm.view(np.uint16))]
 
 
-def _gptq(words, zeros, scales, g_idx):
+def _gptq(words, perm, zeros, scales, g_idx):
     """Always 4 bits, with 1 added to each zero point and the group size guessed."""
     if words.shape[1] != 8 * zeros.shape[1] or words.shape[1] != scales.shape[1]:
         raise RuntimeError("q_weight and gptq_qzeros have incompatible shapes")
@@ -53,7 +53,12 @@ def _gptq(words, zeros, scales, g_idx):
     assert size >= 32, "the kernel looks for the next group only every 32 rows"
     order = np.arange(height) if g_idx is None else np.argsort(g_idx, kind="stable")
     group = np.argsort(order) // size
-    return (fields(words, 4) - fields(zeros.T, 4).T[group] - 1).astype(np.float16) * scales[group]
+    codes = fields(words, 4) - fields(zeros.T, 4).T[group] - 1
+    stored = codes.astype(np.float16) * scales[group]
+    # Given g_idx, it sorts the rows and writes `perm`. Otherwise `perm` says how they were sorted.
+    if perm is None or g_idx is not None:
+        return stored
+    return stored[np.argsort(perm.view(np.uint16))]
 
 
 class Matrix:
@@ -71,7 +76,7 @@ class Matrix:
             arrays
         )
         if scale_codes is None:
-            weight = _gptq(words, zeros, scales, g_idx)
+            weight = _gptq(words, perm, zeros, scales, g_idx)
         else:
             weight = _exl2(words, perm, scale_codes, scale_max, groups, group_map)
         self.height, self.width = weight.shape

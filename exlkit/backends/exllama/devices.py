@@ -1,0 +1,101 @@
+"""A GPU as the backend uses it: its stream, its scratch memory and its native objects."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from exllamav2 import compat
+from exllamav2.ext import exllamav2_ext as kernels
+from numpy.typing import NDArray
+from torch import Tensor
+
+from exlkit.backends.exllama.memory import Scratch
+
+# All models share one stream on each GPU, and a graph captures all that is queued on it.
+_one_at_a_time = threading.RLock()
+
+
+class Gpu:
+    """One model's resources on one GPU.
+
+    The kernels keep bare addresses, and so do their CUDA graphs. Whatever they are given therefore
+    lives, and stays in place, until `free`.
+    """
+
+    def __init__(self, index: int, scratch: Scratch) -> None:
+        self.index = index
+        self.device = torch.device("cuda", index)
+        self.max_rows = scratch.rows
+        self.state = self.empty(scratch.rows * scratch.state_width)
+        self.gates = self.empty(scratch.rows * scratch.inner_width)
+        self.ups = self.empty(scratch.rows * scratch.inner_width)
+        self.dequantized = self.empty(scratch.dequantized_values)
+        self._native: list[tuple[Callable[[int], None], int, tuple[Any, ...]]] = []
+
+    def empty(self, *shape: int, dtype: torch.dtype = torch.half) -> Tensor:
+        """Return a new tensor on this GPU."""
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def upload(self, values: NDArray[Any] | Tensor) -> Tensor:
+        """Return a contiguous copy of host values on this GPU."""
+        tensor = values if isinstance(values, Tensor) else torch.from_numpy(values)
+        return tensor.contiguous().to(self.device, non_blocking=True)
+
+    def make(self, kind: str, *arguments: Any) -> int:
+        """Call exllamav2's `make_<kind>`, keep its arguments alive, and return the handle."""
+        handle: int = getattr(kernels, f"make_{kind}")(*arguments)
+        self._native.append((getattr(kernels, f"free_{kind}"), handle, arguments))
+        return handle
+
+    def free(self) -> None:
+        """Free the native objects, which no garbage collector would."""
+        while self._native:
+            free, handle, _ = self._native.pop()
+            free(handle)
+
+
+@cache
+def stream_of(index: int) -> Any:
+    """Return exlkit's stream on a GPU. It is not the default one, which cannot capture graphs."""
+    stream_type: Any = torch.cuda.Stream
+    return stream_type(torch.device("cuda", index), priority=-1)
+
+
+@contextmanager
+def working_on(indexes: Sequence[int]) -> Iterator[None]:
+    """Queue this thread's work on exlkit's streams, and wait for all of it at the end."""
+    with _one_at_a_time, torch.inference_mode(), ExitStack() as stack:
+        # A thread starts on GPU 0, and would open a CUDA context there even if that one is skipped.
+        stack.enter_context(torch.cuda.device(indexes[0]))
+        for index in indexes:
+            stream = stream_of(index)
+            stack.enter_context(torch.cuda.stream(stream))
+            stack.callback(stream.synchronize)
+        yield
+
+
+def move(tensor: Tensor, gpu: Gpu) -> Tensor:
+    """Return a tensor on another GPU. Some drivers copy nothing between GPUs, and do not say so."""
+    if tensor.device == gpu.device:
+        return tensor
+    if not compat.test_gpu_peer_copy(tensor.device, gpu.device):
+        tensor = tensor.cpu()
+    return tensor.to(gpu.device, non_blocking=True)
+
+
+def gather(parts: Sequence[Tensor], gpu: Gpu) -> Tensor:
+    """Return, on one GPU, the columns that several GPUs computed."""
+    if len(parts) == 1:
+        return parts[0]
+    return torch.cat([move(part, gpu) for part in parts], dim=1)
+
+
+def all_gather(parts: Sequence[Tensor], gpus: Sequence[Gpu]) -> list[Tensor]:
+    """Return all the columns on each GPU.
+
+    A copy waits for the work queued on both its GPUs, so all copies are queued before more work is.
+    """
+    return [gather(parts, gpu) for gpu in gpus]

@@ -1,0 +1,174 @@
+"""The plan of what each GPU will hold, which `inspect` shows and `load` follows."""
+
+import bisect
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
+from exlkit.backends.exllama.formats import KERNEL_STEP, widening_notice
+from exlkit.backends.exllama.memory import VALUES_PER_SCALE, CacheSize, Footprint
+from exlkit.backends.exllama.placement import PAGE_SIZE, GpuShare, Shard, page_count, size
+from exlkit.families.decoder import Decoder, Experts
+from exlkit.loading.opening import OpenedModel
+from exlkit.loading.split import Budgets, Demand, shortfall, split_by_layer, split_in_parallel
+from exlkit.util.errors import BackendError
+
+Split = Callable[[Demand, Budgets], list[GpuShare]]
+
+# No quantiser goes below this many bits a weight.
+_LEAST_BITS = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """The share of each GPU that is used, and what the user should know about the choice."""
+
+    shares: list[GpuShare]
+    warnings: list[str]
+
+
+def plan_gpus(opened: OpenedModel, budgets: Iterable[int]) -> Plan:
+    """Place a model, with its adapters and its draft model, within a number of bytes on each GPU.
+
+    It takes no more of `budgets` than it needs. A budget of 0 skips a GPU.
+
+    Raises:
+        BackendError: The kernels cannot run the model, or it does not fit. The message then lists
+            each change that would make it fit.
+    """
+    demand = _demand(opened)
+    warnings = []
+    if notice := widening_notice(opened.checkpoint.weights.linears.values()):
+        warnings.append(notice)
+
+    usable: dict[int, int] = {}
+    for device, budget in enumerate(budgets):
+        if budget > 0:
+            usable[device] = budget
+            if not opened.settings.tensor_parallel and _fits(split_by_layer, demand, usable):
+                break
+    if not usable:
+        raise BackendError("No GPU has any memory to spare. Free some, or use the cpu backend.")
+
+    split: Split = split_by_layer
+    if opened.settings.tensor_parallel:
+        if obstacle := _parallel_obstacle(demand.decoder, len(usable)):
+            warnings.append(f"Splitting by layer, not by tensor_parallel: {obstacle}.")
+        else:
+            split = split_in_parallel
+
+    shares = split(demand, usable)
+    if shortfall(shares):
+        raise _does_not_fit(split, demand, usable)
+    return Plan(shares, warnings)
+
+
+def cache_size(opened: OpenedModel) -> CacheSize:
+    """Return the cache that the keywords ask for."""
+    info = opened.info
+    return CacheSize(
+        context=info.context, tokens=info.cache_tokens, bits=opened.settings.cache_bits
+    )
+
+
+def _demand(opened: OpenedModel) -> Demand:
+    """Return what a model asks of the GPUs, or raise if the kernels cannot run it at all."""
+    checkpoint, bits = opened.checkpoint, opened.settings.cache_bits
+    decoder = checkpoint.decoder
+    if bits != 16 and decoder.head_dim % VALUES_PER_SCALE:
+        raise BackendError(
+            f"cache_bits is {bits}, which needs heads of a multiple of {VALUES_PER_SCALE}, and "
+            f"this model's have {decoder.head_dim}. Use cache_bits 16."
+        )
+    for rope in checkpoint.ropes:
+        if rope.dims % 4 or decoder.hidden_size % 2:
+            raise BackendError(
+                f"exllamav2's kernels cannot rotate {rope.dims} dimensions with a "
+                f"hidden size of {decoder.hidden_size}. Use the cpu backend."
+            )
+    bits_per_weight = opened.info.bits_per_weight
+    if opened.info.format != "exl2":  # narrower codes are widened to 4 bits
+        bits_per_weight = max(bits_per_weight, 4)
+    adapters = list(opened.adapters.values())
+    return Demand(
+        decoder=decoder,
+        footprint=cache(partial(Footprint, decoder, checkpoint.weights.linears, adapters)),
+        cache=cache_size(opened),
+        bits_per_weight=bits_per_weight,
+        draft=None if opened.draft is None else _demand(opened.draft),
+    )
+
+
+def _parallel_obstacle(decoder: Decoder, gpus: int) -> str | None:
+    """Return why a model's linears cannot be divided among this many GPUs, or None."""
+    if gpus < 2:
+        return "it needs two GPUs"
+    if any(isinstance(layer.mlp, Experts) for layer in decoder.layers):
+        return "it does not divide a mixture of experts"
+    if decoder.kv_heads < gpus:
+        return f"each of {gpus} GPUs needs a KV head, and the model has {decoder.kv_heads}"
+    if decoder.head_dim % KERNEL_STEP:
+        return f"it needs heads of a multiple of {KERNEL_STEP}"
+    widths = {projection.outputs for projection in decoder.projections()}
+    shards = [Shard(head, 1, decoder.kv_heads) for head in range(decoder.kv_heads)]
+    if not all(shard.width(width) for shard in shards for width in widths):
+        return "the model is too narrow to give each GPU a part"
+    return None
+
+
+def _fits(split: Split, demand: Demand, budgets: Budgets) -> bool:
+    return not shortfall(split(demand, budgets))
+
+
+def _does_not_fit(split: Split, demand: Demand, budgets: Budgets) -> BackendError:
+    shares = split(demand, budgets)
+    lines = [
+        f"The model does not fit: with a cache of {demand.cache.tokens} tokens it is "
+        f"{size(shortfall(shares))} short."
+    ]
+    lines += [f"  {share}" for share in shares]
+    lines += _ways_out(lambda changed: _fits(split, changed, budgets), demand)
+    return BackendError("\n".join(lines))
+
+
+def _ways_out(fits: Callable[[Demand], bool], demand: Demand) -> Iterator[str]:
+    """Yield a sentence for each single change that would make the model fit, with its value."""
+    cache_now = demand.cache
+
+    def with_pages(pages: int) -> Demand:
+        tokens = pages * PAGE_SIZE
+        context = min(cache_now.context, tokens)
+        return replace(demand, cache=replace(cache_now, context=context, tokens=tokens))
+
+    pages = _most(range(1, page_count(cache_now.tokens)), lambda pages: fits(with_pages(pages)))
+    if pages is None:
+        yield "No context would fit."
+    elif cache_now.tokens > cache_now.context:
+        smaller = with_pages(pages).cache
+        yield f"A context of {smaller.context} with cache_tokens {smaller.tokens} would fit."
+    else:
+        yield f"A context of {pages * PAGE_SIZE} would fit (-l {pages * PAGE_SIZE})."
+
+    if demand.decoder.head_dim % VALUES_PER_SCALE == 0:
+        for bits in (8, 6, 4):
+            if bits < cache_now.bits and fits(replace(demand, cache=replace(cache_now, bits=bits))):
+                yield f"The whole context would fit with cache_bits {bits} (--cache-bits {bits})."
+                break
+
+    bits_now = demand.bits_per_weight
+    tenths = _most(
+        range(10 * _LEAST_BITS, math.ceil(10 * bits_now)),
+        lambda tenths: fits(replace(demand, weight_scale=tenths / 10 / bits_now)),
+    )
+    if tenths is None:
+        yield "No checkpoint of fewer bits would fit with this context."
+    else:
+        kind = "An EXL2 checkpoint" if tenths < 40 else "A checkpoint"
+        yield f"{kind} of at most {tenths / 10} bits a weight would fit."
+
+
+def _most(candidates: range, fits: Callable[[int], bool]) -> int | None:
+    """Return the last of the candidates that fits, given that all before it do."""
+    count = bisect.bisect_left(candidates, True, key=lambda candidate: not fits(candidate))
+    return candidates[count - 1] if count else None
