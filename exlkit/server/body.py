@@ -31,17 +31,16 @@ async def read_body(headers: Mapping[str, str], pieces: AsyncIterable[bytes]) ->
 
 
 def parse_body(data: bytearray) -> Json:
-    """Return the JSON object in a body, or raise the error to answer with."""
+    """Return the JSON object in a body, or raise RequestError."""
     # Those inside strings count too, since telling them apart would itself take a parse.
     if data.count(b",") > MAX_COMMAS or sum(map(data.count, b"[{:")) > MAX_BRACKETS_AND_COLONS:
-        raise HttpError(
-            413,
+        raise RequestError(
             f"The body holds too many values. It may have {MAX_COMMAS:,} commas, and "
             f"{MAX_BRACKETS_AND_COLONS:,} colons and opening brackets.",
         )
     too_deep = RequestError(f"The body is nested more than {MAX_NESTING} deep.")
     try:
-        body = json.loads(data, parse_int=_parse_int)
+        body = json.loads(data, parse_int=_parse_int, parse_float=_parse_float)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
@@ -53,9 +52,14 @@ def parse_body(data: bytearray) -> Json:
     return body
 
 
+# Numbers are the slowest values to parse. Given these functions, the parser calls Python for each,
+# and so other threads get their turns.
 def _parse_int(digits: str) -> int:
-    """Long integers take quadratic time. Other threads get a turn at each call of this function."""
     return int(digits)
+
+
+def _parse_float(digits: str) -> float:
+    return float(digits)
 
 
 def _nesting(body: Json) -> int:

@@ -97,4 +97,4 @@ def test_a_schema_that_would_overflow_the_stack_gets_a_400(server):
 def test_a_body_of_too_many_values_is_refused_unparsed(server):
     for values in ["[]," * 300_000, "1," * 1_100_001]:
         status, body = ask(server, COMPLETIONS, '{"metadata": [' + values)
-        assert status == 413 and "too many values" in body["error"]["message"]
+        assert status == 400 and "too many values" in body["error"]["message"]
