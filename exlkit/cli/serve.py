@@ -20,6 +20,9 @@ EXAMPLES = """\
   exlkit serve -m OWNER/NAME@4.0bpw --port 5000 --cache-tokens 32768
   EXLKIT_API_KEY=secret exlkit serve --host 0.0.0.0"""
 
+# These describe one prompt, so they have no flags here.
+_PER_REQUEST_OPTIONS = ("continue_final_message", "suffix", "tool_choice", "tools")
+
 _log = logging.getLogger(__name__)
 
 
@@ -68,7 +71,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--system", metavar="TEXT", help="the system message of each chat that has none")
     flags.add_config(parser)
-    flags.add_keywords(parser, "generating", Options, skip=["tools"])
+    flags.add_keywords(parser, "generating", Options, skip=_PER_REQUEST_OPTIONS)
     flags.add_keywords(parser, "loading", Settings)
 
 
@@ -92,11 +95,9 @@ def run(arguments: argparse.Namespace) -> int:
         _listen(arguments.host, arguments.port) as listener,
         load(values.get("model"), **settings) as model,
     ):
-        model.encode([0], **defaults)  # a default that is wrong for this model should fail now
         if model.info.chat_template is None:
             _log.warning("This model has no chat template, so only /v1/completions will work.")
         name = _served_name(values.get("model") or model.info.path)
-        _log.info("Serving %s at %s", name, _base_url(listener))
         service = Service(
             model,
             name,
@@ -105,6 +106,7 @@ def run(arguments: argparse.Namespace) -> int:
             system=values.get("system"),
             ignores_unknown_fields=arguments.ignore_unknown_fields,
         )
+        _log.info("Serving %s at %s", name, _base_url(listener))
         Server(service, policy).run([listener])
     return 0
 

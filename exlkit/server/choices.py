@@ -28,6 +28,7 @@ class Delta:
     """What a choice has gained since its last delta. Only the last has a finish reason."""
 
     content: str = ""
+    reasoning: str = ""
     tool_calls: list[Json] = field(default_factory=list)
     logprobs: list[TokenLogprob] = field(default_factory=list)
     first_token: int | None = None  # of a scored prompt; it comes before `logprobs`
@@ -38,6 +39,7 @@ class Delta:
         """Return all the deltas of a choice as one."""
         return cls(
             content="".join(delta.content for delta in deltas),
+            reasoning="".join(delta.reasoning for delta in deltas),
             tool_calls=[call for delta in deltas for call in delta.tool_calls],
             logprobs=[logprob for delta in deltas for logprob in delta.logprobs],
             first_token=deltas[0].first_token,
@@ -79,10 +81,11 @@ class Choice:
         async for chunk in self.stream:
             delta = Delta(
                 content=chunk.content,
+                reasoning=chunk.reasoning,
                 tool_calls=[call.as_dict() for call in chunk.tool_calls],
                 logprobs=chunk.logprobs or [],
             )
-            if delta.content or delta.tool_calls or delta.logprobs:
+            if delta.content or delta.reasoning or delta.tool_calls or delta.logprobs:
                 yield delta
         yield Delta(finish_reason=self._finish_reason())
 
@@ -94,7 +97,7 @@ class Choice:
         elif self._request.stream:
             entry["delta"] = self._message_delta(delta)
         else:
-            entry["message"] = _whole_message(delta)
+            entry["message"] = self._whole_message(delta)
         if delta.logprobs and self._request.is_chat:
             entry["logprobs"] = self._logprob_writer.for_chat(delta.logprobs)
         elif delta.logprobs or delta.first_token is not None:
@@ -102,6 +105,12 @@ class Choice:
                 delta.logprobs, delta.first_token
             )
         return entry
+
+    def _whole_message(self, delta: Delta) -> Json:
+        message: Json = {"role": "assistant", "content": delta.content}
+        if delta.tool_calls and not delta.content:
+            message["content"] = None
+        return message | self._reasoning_and_calls(delta)
 
     def _message_delta(self, delta: Delta) -> Json:
         message: Json = {}
@@ -112,25 +121,28 @@ class Choice:
             self._has_sent_role = True
         if delta.content:
             message["content"] = delta.content
-        if delta.tool_calls:
+        return message | self._reasoning_and_calls(delta)
+
+    def _reasoning_and_calls(self, delta: Delta) -> Json:
+        fields: Json = {}
+        if delta.reasoning:
+            fields["reasoning_content"] = delta.reasoning
+        if not delta.tool_calls:
+            return fields
+        if self._request.uses_functions:
+            fields["function_call"] = delta.tool_calls[0]["function"]
+        elif self._request.stream:
             numbered_calls = enumerate(delta.tool_calls, self._calls_sent)
-            message["tool_calls"] = [{"index": index, **call} for index, call in numbered_calls]
+            fields["tool_calls"] = [{"index": index, **call} for index, call in numbered_calls]
             self._calls_sent += len(delta.tool_calls)
-        return message
+        else:
+            fields["tool_calls"] = delta.tool_calls
+        return fields
 
     def _finish_reason(self) -> str:
         reason = FINISH_REASONS.get(self.result.finish_reason)
         if reason is None:  # nothing else cancels a stream that is still being read
             raise shutting_down()
         if reason == "stop" and self.result.tool_calls:
-            return "tool_calls"
+            return "function_call" if self._request.uses_functions else "tool_calls"
         return reason
-
-
-def _whole_message(delta: Delta) -> Json:
-    message: Json = {"role": "assistant", "content": delta.content}
-    if delta.tool_calls:
-        message["tool_calls"] = delta.tool_calls
-        if not delta.content:
-            message["content"] = None
-    return message

@@ -6,12 +6,14 @@ from typing import Any
 
 from exlkit.chat.messages import image_sources, normalize_messages
 from exlkit.generation.options import Options
+from exlkit.server import tools
 from exlkit.server.body import Json
 from exlkit.util.errors import RequestError
 from exlkit.util.files import JsonObject
 from exlkit.util.keywords import keyword_names
 
 MAX_CHOICES = 16
+REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 # The fields that are read here. The others that a route takes are options of `Model.stream`.
 _COMMON_FIELDS = (
@@ -25,9 +27,13 @@ _COMMON_FIELDS = (
 )
 _COMPLETION_FIELDS = ("best_of", "echo", "prompt")
 _CHAT_FIELDS = (
+    "add_generation_prompt",
+    "function_call",
+    "functions",
     "logprobs",
     "messages",
     "modalities",
+    "reasoning_effort",
     "top_logprobs",
 )
 ALL_COMPLETION_FIELDS = frozenset([*_COMMON_FIELDS, *_COMPLETION_FIELDS, *keyword_names(Options)])
@@ -46,6 +52,7 @@ class CompletionRequest:
     stream: bool
     include_usage: bool
     echo: bool = False
+    uses_functions: bool = False  # whether a call is sent as the older `function_call`
 
     @property
     def choice_count(self) -> int:
@@ -62,6 +69,8 @@ def parse_completion(body: Json) -> CompletionRequest:
     request.echo = fields.get_bool("echo", False)
     if fields.get("logprobs") is False:
         request.options["logprobs"] = None
+    if request.echo and fields.get("suffix"):
+        raise RequestError("echo cannot be combined with suffix, which rearranges the prompt.")
     return request
 
 
@@ -69,19 +78,42 @@ def parse_chat(body: Json, system: str | None = None) -> CompletionRequest:
     """Read the body of a request to /v1/chat/completions."""
     fields = JsonObject("The request", body)
     request = _parse_common(fields, _CHAT_FIELDS, is_chat=True)
-    request.prompts = [read_messages(fields, system)]
+    request.prompts = [tools.with_calls_as_tools(_read_messages(fields, system))]
     if fields.get_list("modalities") not in ([], ["text"]):
         raise fields.invalid("modalities", '["text"], as exlkit generates only text')
+    continues = fields.get_bool("continue_final_message", False)
+    if not fields.get_bool("add_generation_prompt", True) and not continues:
+        raise fields.invalid("add_generation_prompt", "true, unless continue_final_message is")
+
     if fields.get_bool("logprobs", False):
         request.options["logprobs"] = fields.get_int("top_logprobs", 0, least=0)
     elif fields.get("top_logprobs"):
         raise RequestError("top_logprobs needs logprobs to be true.")
-    request.options.setdefault("tool_choice", "auto")
-    request.options.setdefault("separate_reasoning", False)
+
+    if fields.has("reasoning_effort"):
+        variables = fields.get_object("chat_template_kwargs").values
+        request.options["chat_template_kwargs"] = {**_thinking_variables(fields), **variables}
+
+    match fields.get("tool_choice"):
+        case _ if fields.has("functions") or fields.has("function_call"):
+            request.uses_functions = True
+            request.options |= tools.options_for_functions(fields)
+        case {"type": "allowed_tools"}:
+            request.options |= tools.options_for_allowed_tools(fields)
     return request
 
 
-def read_messages(fields: JsonObject, system: str | None) -> list[Json]:
+def _thinking_variables(fields: JsonObject) -> Json:
+    """Return the template variables for `reasoning_effort`. Most templates know only on and off."""
+    effort = fields.get_str("reasoning_effort")
+    if effort not in REASONING_EFFORTS:
+        raise fields.invalid("reasoning_effort", f"one of {', '.join(REASONING_EFFORTS)}")
+    if effort == "none":
+        return {"enable_thinking": False}
+    return {"enable_thinking": True, "reasoning_effort": effort}
+
+
+def _read_messages(fields: JsonObject, system: str | None) -> list[Json]:
     """Return a request's messages, checked so that none can name a file or a URL.
 
     `system` is put first, unless the client has sent a system message of its own.

@@ -1,7 +1,7 @@
 """Admits completion requests, starts their streams on the model, and ends them at shutdown."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,9 @@ from exlkit.server.metrics import ServerMetrics
 from exlkit.server.requests import CompletionRequest
 from exlkit.server.responses import CompletionResponse
 from exlkit.util.errors import RequestError, short_repr
+
+# A default for one of these applies only to chats, since a raw prompt refuses them.
+_CHAT_OPTIONS = ("chat_template_kwargs", "continue_final_message", "tool_choice", "tools")
 
 
 class Service:
@@ -44,7 +47,10 @@ class Service:
         self.field_filter = FieldFilter(ignores_unknown_fields)
         self.metrics = ServerMetrics(name)
         self.is_stopping = False
-        self._defaults = defaults
+        # Without a `tool_choice`, the calls of some templates would be left in the text.
+        self._chat_defaults: Json = {"tool_choice": "auto"} | _without(defaults, ["suffix"])
+        self._text_defaults = _without(defaults, _CHAT_OPTIONS)
+        model.encode([0], **self._text_defaults)  # a default that is wrong for the model fails now
         self._max_queue = max_queue
         # The requests that hold places in the queue, with the choices that have started.
         self._admitted: dict[CompletionRequest, list[Choice]] = {}
@@ -70,7 +76,7 @@ class Service:
 
     async def complete(self, request: CompletionRequest, receive: Receive, send: Send) -> None:
         """Generate a request's choices and send them. An error before the first byte is raised."""
-        keywords = self._keywords_for(request)
+        keywords = self.keywords_for(request)
         choices = self._admit(request)
         release = partial(self._release, request)
         disconnect = asyncio.create_task(_wait_for_disconnect(receive))
@@ -90,13 +96,15 @@ class Service:
             disconnect.cancel()
             release()
 
-    def _keywords_for(self, request: CompletionRequest) -> Json:
+    def keywords_for(self, request: CompletionRequest) -> Json:
         """Return a request's options over the server's defaults."""
-        keywords = dict(self._defaults)
+        defaults = self._chat_defaults if request.is_chat else self._text_defaults
         if any(name in request.options for name in CONSTRAINTS):
-            for name in CONSTRAINTS:
-                keywords.pop(name, None)
-        keywords |= request.options
+            defaults = _without(defaults, CONSTRAINTS)
+        keywords = defaults | request.options
+        default_variables = defaults.get("chat_template_kwargs")
+        if default_variables and isinstance(keywords["chat_template_kwargs"], dict):
+            keywords["chat_template_kwargs"] = default_variables | keywords["chat_template_kwargs"]
         if (adapter := self._adapter_named(request.model)) is not None:
             if request.options.get("adapter", adapter) != adapter:
                 raise RequestError("model and adapter name different adapters. Send only one.")
@@ -169,6 +177,10 @@ class Service:
             tokens[:1], [tokens[1:]], logprobs=options.logprobs, adapter=options.adapter
         )
         return Echo(text, tokens[0], logprobs)
+
+
+def _without(options: Mapping[str, Any], names: Collection[str]) -> Json:
+    return {name: value for name, value in options.items() if name not in names}
 
 
 def _seed_for(seed: int | None, choice_number: int) -> int | None:

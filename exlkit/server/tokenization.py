@@ -1,7 +1,7 @@
 """The bodies of /tokenize, /detokenize and /tokenizer_info, as vLLM has them."""
 
 from exlkit.server.body import Json
-from exlkit.server.requests import read_messages
+from exlkit.server.requests import ALL_CHAT_FIELDS, parse_chat
 from exlkit.server.service import Service
 from exlkit.util.errors import RequestError
 from exlkit.util.files import JsonObject
@@ -10,7 +10,7 @@ from exlkit.util.files import JsonObject
 MAX_DETOKENIZED_TOKENS = 250_000
 
 _TEXT_FIELDS = ("model", "prompt", "add_special_tokens", "return_token_strs")
-_CHAT_FIELDS = ("model", "messages", "tools", "return_token_strs")
+_CHAT_FIELDS = ALL_CHAT_FIELDS | {"add_special_tokens", "return_token_strs"}
 
 
 def tokenize(service: Service, body: Json) -> Json:
@@ -20,7 +20,11 @@ def tokenize(service: Service, body: Json) -> Json:
     known = _CHAT_FIELDS if is_chat else _TEXT_FIELDS
     fields = JsonObject("The request", service.field_filter.apply(body, known))
     if is_chat:
-        tokens = model.encode(read_messages(fields, service.system), tools=fields.get("tools"))
+        if fields.get_bool("add_special_tokens", False):
+            raise fields.invalid("add_special_tokens", "false, as a chat's template writes them")
+        chat = {name: value for name, value in fields.values.items() if name in ALL_CHAT_FIELDS}
+        request = parse_chat(chat, service.system)
+        tokens = model.encode(request.prompts[0], **service.keywords_for(request))
     else:
         text = fields.get_str("prompt")
         tokens = model.encode(text)  # unlike the tokenizer, this refuses a text that is huge

@@ -3,6 +3,8 @@
 import logging
 
 import pytest
+from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming as ChatFields
+from openai.types.completion_create_params import CompletionCreateParamsStreaming as TextFields
 from servers import ask, ask_stream, serving_here
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -36,6 +38,90 @@ SILLY_TAVERN = SAMPLING | {
     "logit_bias": [],
     "api_type": "tabby",
 }
+
+
+FUNCTION = {"name": "f", "description": "Does it", "parameters": {"type": "object"}, "strict": None}
+# A value for each field of the openai package's request types.
+OPENAI_VALUES = {
+    "audio": {"format": "wav", "voice": "alloy"},
+    "best_of": 1,
+    "echo": True,
+    "frequency_penalty": 0.5,
+    "function_call": "none",
+    "functions": [FUNCTION],
+    "logit_bias": {"5": 1},
+    "max_completion_tokens": 1,
+    "max_tokens": 1,
+    "messages": HI,
+    "metadata": {"a": "b"},
+    "modalities": ["text"],
+    "model": "gpt-4o",
+    "moderation": {"model": "any"},
+    "n": 2,
+    "parallel_tool_calls": False,
+    "prediction": {"type": "content", "content": "Hello"},
+    "presence_penalty": 0.5,
+    "prompt": "a",
+    "prompt_cache_key": "k",
+    "prompt_cache_options": {"mode": "implicit"},
+    "prompt_cache_retention": "24h",
+    "reasoning_effort": "low",
+    "response_format": {"type": "json_object"},
+    "safety_identifier": "s",
+    "seed": 1,
+    "service_tier": "flex",
+    "stop": ["a"],
+    "store": True,
+    "stream": False,
+    "stream_options": {"include_usage": True, "include_obfuscation": False},
+    "suffix": "",
+    "temperature": 2,
+    "tool_choice": "none",
+    "tools": [{"type": "function", "function": FUNCTION}],
+    "top_logprobs": 0,
+    "top_p": 1,
+    "user": "u",
+    "verbosity": "low",
+    "web_search_options": {},
+}
+
+
+@pytest.mark.parametrize(
+    ("path", "request_type", "least"),
+    [(CHAT, ChatFields, {"messages": HI}), (COMPLETIONS, TextFields, {"prompt": "a"})],
+    ids=["chat", "completions"],
+)
+def test_each_field_of_the_openai_package_is_taken_or_refused_by_name(
+    server, path, request_type, least
+):
+    values = OPENAI_VALUES | {"logprobs": True if path == CHAT else 1}
+    for name in request_type.__annotations__:
+        assert name in values, f"The openai package has a new field, {name}. Decide what it does."
+        status, response = ask(server, path, least | {"max_tokens": 1, name: values[name]})
+        if name in ("audio", "moderation", "web_search_options"):
+            assert status == 400 and f"{name} cannot be honoured" in response["error"]["message"]
+        else:
+            assert status == 200, response
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"stop": [], "logit_bias": {}, "seed": -1, "n": 1, "top_k": 0, "frequency_penalty": 0},
+        {"min_p": 0.05, "reasoning_effort": "medium", "stream_options": {"include_usage": True}},
+        {name: OPENAI_VALUES[name] for name in ("prediction", "stop", "tools")},
+    ],
+    ids=["SillyTavern", "Open WebUI", "Continue"],
+)
+def test_the_chats_of_front_ends_need_no_switch(server, body):
+    messages = [
+        {"role": "system", "content": "Be Bot."},
+        {"role": "system", "name": "example_user", "content": "Hello"},
+        {"role": "assistant", "content": " ", "reasoning_content": "Hm."},
+        {"role": "user", "content": [{"type": "text", "text": "Hi"}]},
+    ]
+    status, events = ask_stream(server, CHAT, {"model": "", "messages": messages} | SAMPLING | body)
+    assert status == 200 and all("error" not in event for event in events)
 
 
 def text_of(server, **fields):

@@ -6,8 +6,8 @@ from collections import Counter
 
 from servers import ask, ask_stream, await_health
 
-from exlkit import Options
-from exlkit.util.keywords import keyword_names
+from exlkit.server.fields import ALIASES
+from exlkit.server.requests import ALL_CHAT_FIELDS, ALL_COMPLETION_FIELDS
 
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
 CALL = {"id": "call_1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
@@ -20,15 +20,27 @@ MESSAGES = [
 SAMPLING = {"seed": 1, "stop": ["zz", 5], "logit_bias": {"7": 1}, "n": 2, "top_k": 9}
 FORMAT = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"enum": [1, "a"]}}}
 NAMED = {"type": "function", "function": {"name": "f"}}
+ALLOWED = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [NAMED]}}
+OLDER_MESSAGES = [
+    {"role": "assistant", "function_call": CALL["function"]},
+    {"role": "function", "name": "f", "content": "2"},
+]
 BODIES = [
     ("/v1/completions", {"prompt": ["a", [5, 6]], "echo": True} | SAMPLING),
     ("/v1/completions", {"prompt": "a", "logprobs": 2, "stream_options": {"include_usage": True}}),
     ("/v1/chat/completions", {"messages": MESSAGES, "tools": [TOOL], "tool_choice": NAMED}),
     ("/v1/chat/completions", {"messages": MESSAGES[:2], "response_format": FORMAT} | SAMPLING),
     ("/v1/chat/completions", {"messages": MESSAGES, "logprobs": True, "top_logprobs": 1}),
+    ("/v1/chat/completions", {"messages": MESSAGES, "tools": [TOOL], "tool_choice": ALLOWED}),
+    ("/v1/chat/completions", {"messages": OLDER_MESSAGES, "functions": [TOOL["function"]]}),
+    ("/v1/completions", {"prompt": "ab", "echo": True, "logprobs": 1, "logit_bias": [[7, False]]}),
+    ("/tokenize", {"messages": MESSAGES, "chat_template_kwargs": {"a": [1]}}),
+    ("/tokenize", {"prompt": "a", "add_special_tokens": False, "return_token_strs": True}),
+    ("/detokenize", {"tokens": [5, 6]}),
 ]
-KEYS = [*keyword_names(Options), "type", "role", "name", "content", "function", "image_url"]
-KEYS += ["best_of", "echo", "strict", "reasoning_content", "reasoning_effort", "", "\ud800"]
+KEYS = [*sorted({*ALL_CHAT_FIELDS, *ALL_COMPLETION_FIELDS, *ALIASES})]
+KEYS += ["type", "role", "name", "content", "function", "image_url"]
+KEYS += ["strict", "reasoning_content", "", "\ud800"]
 VALUES = [None, True, False, 0, 1, -1, 2, 511, 512, 2**63, 10**400, 0.5, 1e-320, 1e300]
 VALUES += [float("nan"), float("inf"), "", "a", "\0", "\ud800", "none", "<|im_end|>", "{", "[1]"]
 VALUES += [[], {}, [[]], [{}], [None], [-1], ["", "\ud800"], [[1, 2]], {"1": None}, {"a": {}}, TOOL]
@@ -57,7 +69,9 @@ def outcome(server, seed):
     rng = random.Random(seed)
     path, body = copy.deepcopy(rng.choice(BODIES))
     mutate(rng, body)
-    body["max_tokens"] = 2
+    if path.startswith("/v1"):
+        body["max_tokens"] = 2
+        body.pop("max_completion_tokens", None)
     status, whole = ask(server, path, body)
     assert status in (200, 400), (seed, body, whole)
     if status == 400:
@@ -78,6 +92,6 @@ def outcome(server, seed):
 
 def test_random_bodies(server):
     statuses = Counter(outcome(server, seed) for seed in range(300))
-    assert min(statuses[200], statuses[400]) > 50
+    assert min(statuses[200], statuses[400]) > 40
     health = await_health(server, status="ok", running=0, waiting=0, open_sequences=0)
     assert health["free_pages"] == health["pages"]

@@ -10,7 +10,9 @@ import openai
 import pytest
 from helpers import GPTQ, backend_of, copy_of, worker_of
 from schemas import SCHEMAS
-from servers import ask, await_health, send, serving
+from servers import ask, await_health, send, serving, serving_here
+
+import exlkit
 
 HI = [{"role": "user", "content": "Hi"}]
 SHORT = {"model": "any", "max_tokens": 12, "seed": 4}
@@ -88,7 +90,10 @@ def test_response_format(server):
     ids=["no tools in the template", "hermes", "llama 3"],
 )
 def test_required_and_named_tool_calls(template):
-    with serving("-l", 4096, *(["--chat-template", template] if template else [])) as server:
+    with (
+        exlkit.load(GPTQ, backend="cpu", context=4096, chat_template=template) as model,
+        serving_here(model) as server,
+    ):
         chat, request = (
             server.client.chat.completions,
             {"model": "any", "messages": HI, "tools": TOOLS},
