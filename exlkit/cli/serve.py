@@ -6,7 +6,7 @@ import os
 import socket
 from pathlib import Path
 
-from exlkit.cli import flags
+from exlkit.cli import flags, prompts
 from exlkit.generation.options import Options
 from exlkit.loading.settings import Settings
 from exlkit.model import load
@@ -20,15 +20,11 @@ EXAMPLES = """\
   exlkit serve -m OWNER/NAME@4.0bpw --port 5000 --cache-tokens 32768
   EXLKIT_API_KEY=secret exlkit serve --host 0.0.0.0"""
 
-# These describe one prompt, so they have no flags here.
-_PER_REQUEST_OPTIONS = ("continue_final_message", "suffix", "tool_choice", "tools")
-
 _log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("-m", "--model", help=f"{flags.MODEL_HELP} (the starter model)")
     add("--host", default="127.0.0.1", help="the address to listen on (127.0.0.1)")
     add(
         "--port",
@@ -69,10 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="drop the fields of other servers, such as their samplers, instead of refusing them",
     )
-    add("--system", metavar="TEXT", help="the system message of each chat that has none")
-    flags.add_config(parser)
-    flags.add_keywords(parser, "generating", Options, skip=_PER_REQUEST_OPTIONS)
-    flags.add_keywords(parser, "loading", Settings)
+    prompts.add_arguments(parser, can_be_raw=False)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -97,6 +90,7 @@ def run(arguments: argparse.Namespace) -> int:
     ):
         if model.info.chat_template is None:
             _log.warning("This model has no chat template, so only /v1/completions will work.")
+        prompts.warn_if_thinking_is_fixed(model, defaults)
         name = _served_name(values.get("model") or model.info.path)
         service = Service(
             model,
