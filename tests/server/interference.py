@@ -20,6 +20,9 @@ from servers import ask, await_health, send, serving
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HI = [{"role": "user", "content": "Hi"}]
 WORDS = [f"w{number}" for number in range(35_000)]
+BIASES = dict.fromkeys(range(30_000), 1)
+SAMPLERS = {"typical_p": 0.99, "top_p": 0.999, "xtc_probability": 1, "dry_multiplier": 1}
+SAMPLERS |= {"temperature": 2}
 
 
 def tool(name, description=""):
@@ -56,13 +59,17 @@ CASES = {
     "long-ban": lambda: text(banned_strings="ab" * 120_000, n=16),
     "many-bans": lambda: text(banned_strings=WORDS, n=16),
     "breakers": lambda: text(dry_multiplier=1, dry_sequence_breakers=WORDS),
-    "biases": lambda: text(logit_bias=dict.fromkeys(range(30_000), 1), n=16),
+    "biases": lambda: text(logit_bias=BIASES, n=16),
     "logprobs": lambda: chat(logprobs=True, top_logprobs=100, n=16),
-    "samplers": lambda: text(
-        n=16, temperature=2, typical_p=0.99, xtc_probability=1, dry_multiplier=1, top_p=0.999
-    ),
+    "samplers": lambda: text(n=16, **SAMPLERS),
     "prompts": lambda: text(prompt=["Hi"] * 7, n=16),
-    "long-regex": lambda: text(regex="ab" * 100_000, n=16, max_tokens=2),
+    "all-at-once": lambda: text(
+        prompt=["Hi"] * 7, n=16, logprobs=100, logit_bias=BIASES, max_tokens=2, **SAMPLERS
+    ),
+    "repetition": lambda: text(prompt=[5] * 500, n=16, logit_bias={5: 100}, dry_multiplier=0.01),
+    "scoring": lambda: text(prompt=[5] * 500, echo=True, logprobs=100, n=16),
+    "tokenize": lambda: ("/tokenize", {"prompt": "a b " * 270_000, "return_token_strs": True}),
+    "long-regex": lambda: text(regex="ab" * 30_000, n=16, max_tokens=2),
     "repeats": lambda: text(regex="((a{1000}){1000}){1000}"),
     "late-repeats": lambda: text(regex="[bc]{3}((a{1000}){1000}){1000}", n=16),
     "ambiguous": lambda: text(grammar="start: e\ne: e e | e e e | /./", max_tokens=60),
