@@ -43,7 +43,7 @@ def load(model: ModelName = None, **keywords: Unpack[LoadKeywords]) -> "Model":
     """Load a model, on the GPUs if there are any and otherwise on the CPU.
 
     `model` is a folder, or a hub name with an optional @revision. With None it is the starter
-    model. docs/python.md describes the keywords.
+    model. docs/reference.md describes the keywords.
 
     Raises `CheckpointError` if the files are missing, damaged or unsupported, `BackendError` if the
     backend cannot start, and `ExlkitError` for a bad keyword.

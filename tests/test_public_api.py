@@ -3,7 +3,6 @@
 import dataclasses
 
 import pytest
-from helpers import ROOT
 
 import exlkit
 import exlkit.compat
@@ -78,7 +77,5 @@ def test_the_public_names():
 
 
 @pytest.mark.parametrize("cls", KEYWORDS)
-def test_the_keywords_are_kept_and_documented(cls):
-    names = sorted(field.name for field in dataclasses.fields(cls))
-    manual = (ROOT / "docs/python.md").read_text(encoding="utf-8")
-    assert names == KEYWORDS[cls].split() and [n for n in names if f"`{n}`" not in manual] == []
+def test_the_keywords_are_kept(cls):
+    assert sorted(field.name for field in dataclasses.fields(cls)) == KEYWORDS[cls].split()

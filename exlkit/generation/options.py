@@ -167,7 +167,7 @@ class Options:
     """How to generate a reply. Every call that takes these as keywords also takes this object.
 
     A sampling option left as None takes the model's default. A value of the wrong type or range
-    raises `RequestError`. docs/python.md describes each option.
+    raises `RequestError`. docs/reference.md describes each option.
     """
 
     max_tokens: int | None = keyword(integer(0), "most tokens to generate (no limit)", short="-n")
