@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from exlkit.chat.calls import Functions, Tools, forced_functions, functions_of
 from exlkit.chat.masking import ControlMask
-from exlkit.chat.messages import Json, Message, for_template, normalize_messages
+from exlkit.chat.messages import Json, Message, check_depth, for_template, normalize_messages
 from exlkit.chat.options import ChatOptions
 from exlkit.chat.plain_tools import as_plain_chat, with_calls_as_text
 from exlkit.chat.probing import ProbedTemplate
@@ -81,6 +81,7 @@ class ChatFormatter:
         turns the template's image placeholders into what the model expects.
         """
         chat = [for_template(message, i) for i, message in enumerate(normalize_messages(messages))]
+        check_depth([chat, options.tools, options.chat_template_kwargs])
         if options.continue_final_message and "tool_calls" in chat[-1]:
             raise RequestError("continue_final_message cannot continue a message with tool calls.")
         template, chat, tools, functions = self._set_up_tools(chat, options)

@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from exlkit.chat.messages import nested_too_deeply
 from exlkit.text.literal import LiteralEncoder
 from exlkit.text.table import TokenTable
 from exlkit.text.tokenizer import checked_text
@@ -26,10 +25,13 @@ class ControlMask:
 
     def hide(self, value: Any) -> Any:
         """Return a copy of a value, with the control tokens in all of its strings hidden."""
-        try:
-            return self._hide_in(value)
-        except RecursionError:
-            raise nested_too_deeply() from None
+        if isinstance(value, str):
+            return self._literal.pattern.sub(self._stand_in, value)
+        if isinstance(value, Mapping):
+            return {self.hide(key): self.hide(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.hide(item) for item in value]
+        return value
 
     def encode(self, text: str) -> list[int]:
         """Return the ids of rendered text, in which whatever was hidden is ordinary text again."""
@@ -41,15 +43,6 @@ class ControlMask:
         text = literal.pattern.sub(lambda match: literal.alias(match[0]), text)
         stand_in = rf"{literal.nonce}(\d{{{_INDEX_DIGITS}}})"
         return literal.encode(re.sub(stand_in, lambda match: spellings[int(match[1])], text))
-
-    def _hide_in(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self._literal.pattern.sub(self._stand_in, value)
-        if isinstance(value, Mapping):
-            return {self._hide_in(key): self._hide_in(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self._hide_in(item) for item in value]
-        return value
 
     def _stand_in(self, match: re.Match[str]) -> str:
         index = self._hidden.setdefault(match[0], len(self._hidden))

@@ -15,6 +15,7 @@ Content = str | list[Json]
 
 # Even an empty message costs time to render, and some tokens.
 _LEAST_MESSAGE_CHARACTERS = 16
+_MAX_DEPTH = 128
 
 
 def normalize_messages(messages: Iterable[object]) -> list[Json]:
@@ -113,9 +114,24 @@ def prompt_characters(messages: Sequence[Message], *variables: object) -> int:
     return total
 
 
-def nested_too_deeply() -> RequestError:
-    """Return the error for messages that overflow the stack of whatever walks them."""
-    return RequestError("The messages are nested too deeply, or hold themselves.")
+def check_depth(value: object) -> None:
+    """Raise for a value so deep that walking it could overflow the stack, or that holds itself."""
+    level = [value]
+    for _ in range(_MAX_DEPTH):
+        # By identity, so that a value that holds itself twice does not double with each level.
+        containers = {id(item): item for item in level if isinstance(item, Mapping | list | tuple)}
+        if not containers:
+            return
+        level = []
+        for container in containers.values():
+            level += container.values() if isinstance(container, Mapping) else container
+    raise _too_deep_error()
+
+
+def _too_deep_error() -> RequestError:
+    return RequestError(
+        f"The messages or tools are nested more than {_MAX_DEPTH} levels deep, or hold themselves."
+    )
 
 
 def _characters(value: object) -> int:
@@ -123,7 +139,7 @@ def _characters(value: object) -> int:
     try:
         return len(json.dumps(value, ensure_ascii=False, skipkeys=True, default=_as_plain))
     except (ValueError, RecursionError):
-        raise nested_too_deeply() from None
+        raise _too_deep_error() from None
 
 
 def _as_plain(value: object) -> object:

@@ -174,6 +174,19 @@ def test_the_system_text_stays_in_place_through_a_round_of_calls():
     assert text_of(encode([TURNS[0], *tool_round("Oslo")], path)).startswith(asked)
 
 
+@pytest.mark.parametrize("depth", [200, 950])
+def test_deep_arguments_and_tools_are_refused(depth):
+    nested = '{"a": ' * depth + "1" + "}" * depth
+    call = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": nested}]}
+    with pytest.raises(exlkit.RequestError):
+        encode([*HELLO, call])
+    parameters = {}
+    for _ in range(depth):
+        parameters = {"a": parameters}
+    with pytest.raises(exlkit.RequestError, match="128 levels"):
+        encode(HELLO, tools=[{"name": "f", "parameters": parameters}])
+
+
 def test_calls_become_text_for_a_template_that_lists_tools_and_writes_no_calls():
     tools = [{"name": "f"}, {"type": "code_interpreter"}]
     text = text_of(encode(tool_round("Oslo"), "{{ tools }}<tool_call>" + CHATML, tools=tools))
