@@ -34,9 +34,9 @@ MEMBERS = {
     "drafted_tokens first_token_seconds generated_tokens image_seconds prompt_seconds "
     "prompt_tokens prompt_tokens_per_second queue_seconds",
     exlkit.ModelInfo: "adapters architecture bits_per_weight bos_token_id cache_bytes cache_tokens "
-    "chat_eos_token_ids chat_template context eos_token_ids format gpu_plan layers path rope "
-    "runs_on_cpu sampling_defaults sources takes_images token_names vocab_size warnings "
-    "weight_bytes",
+    "chat_eos_token_ids chat_template context eos_token_ids format gpu_plan is_estimate layers "
+    "path rope runs_on_cpu sampling_defaults skipped_checks sources takes_images token_names "
+    "vocab_size warnings weight_bytes",
     exlkit.compat.StreamingGenerator: "begin_stream begin_stream_ex full generate_simple "
     "get_sd_stats reset_sd_stats sequence_ids set_stop_conditions stream stream_ex warmup",
     exlkit.compat.DynamicGenerator: "active_jobs cancel clear_queue enqueue generate iterate "

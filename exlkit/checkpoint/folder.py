@@ -4,9 +4,10 @@ import os
 from pathlib import Path
 
 from exlkit.checkpoint.eos import eos_by_file, token_problems
-from exlkit.checkpoint.formats.settings import read_quant_settings
+from exlkit.checkpoint.estimate import choose_scheme, estimate_tensors
+from exlkit.checkpoint.formats.settings import QuantSettings, read_quant_settings
 from exlkit.checkpoint.tensors import Tensors, no_weights, weight_files
-from exlkit.checkpoint.vision import split_config
+from exlkit.checkpoint.vision import split_config, tower_names
 from exlkit.checkpoint.weights import Weights
 from exlkit.families.architecture import read_architecture
 from exlkit.families.registry import complete_config, read_decoder, read_ropes, text_only_class
@@ -20,6 +21,10 @@ class Checkpoint:
 
     Making one raises a `CheckpointError` that lists every problem that it can find.
 
+    A checkpoint that is only to be described needs no weights. `headers` then stands for the files
+    of weights, or with `estimated` the tensors are worked out from the config, at its own width or
+    at `bits`. Such a checkpoint needs no vocabulary either.
+
     Attributes:
         whole_config: config.json as it is stored.
         config: The text model's part of it, with its family's defaults filled in.
@@ -30,8 +35,18 @@ class Checkpoint:
         eos_by_file: The EOS ids that each file names.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        *,
+        headers: Tensors | None = None,
+        estimated: bool = False,
+        bits: float | None = None,
+    ) -> None:
         self.folder = folder
+        self.is_estimated = estimated
+        self._headers = headers
+        self._bits = bits
         with errors_as(CheckpointError):
             try:
                 self._read_all()
@@ -42,13 +57,14 @@ class Checkpoint:
         folder = self.folder
         if not os.path.lexists(folder / "config.json") and not weight_files(folder):
             raise _no_config(folder)  # it is no model at all, and other problems would be noise
+        needs_vocabulary = self._headers is None and not self.is_estimated
         problems = Problems()
         with problems.collect():
             self._read_model(problems)
         with problems.collect():
             self.generation_config = JsonObject.read_if_present(folder / "generation_config.json")
         with problems.collect():
-            self.tokens = TokenTable(folder)
+            self.tokens = TokenTable(folder, needs_vocabulary=needs_vocabulary)
         if all(hasattr(self, name) for name in ("decoder", "generation_config", "tokens")):
             with problems.collect():
                 self.eos_by_file = eos_by_file(
@@ -61,9 +77,10 @@ class Checkpoint:
 
     def _read_model(self, problems: Problems) -> None:
         """Read config.json and the weights' headers. A problem that ends the checks is raised."""
-        tensors = None
-        with problems.collect():
-            tensors = Tensors.in_folder(self.folder)
+        tensors = self._headers
+        if tensors is None and (not self.is_estimated or weight_files(self.folder)):
+            with problems.collect():
+                tensors = Tensors.in_folder(self.folder)
         if not os.path.lexists(self.folder / "config.json"):
             raise _no_config(self.folder)
         self.whole_config = JsonObject.read(self.folder / "config.json")
@@ -79,8 +96,22 @@ class Checkpoint:
             self.ropes = read_ropes(self.config)
             self.rope = self.ropes[0]
             self._check_rope_sections()
-        if tensors is not None and settings is not None:
+        if settings is None:
+            return
+        if self.is_estimated:
+            self.weights = self._estimate_weights(settings, tensors)
+        elif tensors is not None:
             self.weights = Weights(tensors, self.decoder, settings)
+
+    def _estimate_weights(self, settings: QuantSettings, stored: Tensors | None) -> Weights:
+        """Return weights of the config's shape, with the stored vision tower if there is one."""
+        tower = {}
+        if stored is not None and self.vision is not None:
+            tower = {name: stored.entries[name] for name in tower_names(stored.entries)}
+        scheme = choose_scheme(self.whole_config, settings, self._bits)
+        tensors = estimate_tensors(self.folder / "config.json", self.decoder, scheme, tower)
+        # The stored settings may be those of another format.
+        return Weights(tensors, self.decoder, QuantSettings())
 
     def _check_rope_sections(self) -> None:
         pairs = self.rope.dims // 2
@@ -89,6 +120,18 @@ class Checkpoint:
                 f"{self.config.source}: mrope_section is {list(self.vision.rope_sections)}, "
                 f"and should add up to {pairs}, which is half of a head."
             )
+
+
+def holds_only_configs(folder: Path) -> bool:
+    """Return whether a folder has config.json and nothing but other configs beside it.
+
+    A folder with more, such as a tokenizer, was meant to be a whole model and has lost its weights.
+    """
+    try:
+        names = [path.name for path in folder.iterdir() if not path.name.startswith(".")]
+    except OSError:
+        return False
+    return "config.json" in names and all(name.endswith("config.json") for name in names)
 
 
 def _no_config(folder: Path) -> CheckpointError:

@@ -7,6 +7,7 @@ which file is damaged.
 import json
 import math
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,9 +53,7 @@ def read_header(path: Path) -> dict[str, Entry]:
         raise _not_safetensors(path, "its header is not a JSON object")
     header.pop("__metadata__", None)
 
-    entries = {}
-    for name, fields in header.items():
-        entries[plain_name(name)] = _entry(path, name, fields, _LENGTH_BYTES + header_length)
+    entries = entries_of(path, header, data_start=_LENGTH_BYTES + header_length)
     needed_size = max((entry.start + entry.nbytes for entry in entries.values()), default=0)
     if file_size < needed_size:
         raise _cut_short(path, file_size, needed_size)
@@ -62,6 +61,13 @@ def read_header(path: Path) -> dict[str, Entry]:
     if sum(entry.nbytes for entry in entries.values()) > file_size:
         raise _not_safetensors(path, "its tensors overlap")
     return entries
+
+
+def entries_of(path: Path, header: Mapping[str, object], data_start: int) -> dict[str, Entry]:
+    """Check a parsed header, and return its tensors under their plain names."""
+    return {
+        plain_name(name): _entry(path, name, fields, data_start) for name, fields in header.items()
+    }
 
 
 def _header_length(path: Path, first_bytes: bytes, file_size: int) -> int:

@@ -99,8 +99,6 @@ def download(
     If the hub fails or does not answer, the commit that was last downloaded is used. Raises
     `CheckpointError` if there is none.
     """
-    from huggingface_hub import constants
-
     name = HubName(repository, revision)
     cached = cached_folder(name, weights=weights)
     try:
@@ -108,18 +106,27 @@ def download(
         folder = fetch_small_files(listing, first_vocabulary(listing.sizes))
         if weights:
             _fetch_weights(listing, progress)
-    except ExlkitError:
-        raise
     except Exception as error:  # Each HTTP library and transport has errors of its own.
-        if cached is None:
-            raise explain_hub_error(name, error) from error
-        if not constants.HF_HUB_OFFLINE:
-            _log.warning("Using the cached copy of %s, since the hub failed: %s", repository, error)
-        return cached
+        return fall_back(name, cached, error)
     # A download without weights must not hide an earlier commit that has them.
     if weights or cached_folder(name, weights=True) is None:
         _record_commit(name, folder)
     return folder
+
+
+def fall_back(name: HubName, cached: Path | None, error: Exception) -> Path:
+    """Return the cached folder in place of one that the hub failed to give, or else raise."""
+    from huggingface_hub import constants
+
+    if isinstance(error, ExlkitError):  # The hub did answer, and what it has is of no use.
+        raise error
+    if cached is None:
+        raise _explain_hub_error(name, error) from error
+    if not constants.HF_HUB_OFFLINE:
+        _log.warning(
+            "Using the cached copy of %s, since the hub failed: %s", name.repository, error
+        )
+    return cached
 
 
 def cached_folder(name: HubName, *, weights: bool) -> Path | None:
@@ -143,7 +150,7 @@ def cached_folder(name: HubName, *, weights: bool) -> Path | None:
     present = [path.name for path in folder.iterdir()]
     if not first_vocabulary(present) and "adapter_config.json" not in present:
         return None
-    if weights and not weight_names(present):
+    if weights and not any(map(_is_weights, present)):
         return None
     return folder
 
@@ -179,16 +186,20 @@ def first_vocabulary(files: Collection[str]) -> tuple[str, ...]:
     return ()
 
 
-def weight_names(files: Collection[str]) -> list[str]:
-    """Return the weights among a repository's files, without second copies and subfolders."""
-    return sorted(
-        file
-        for file in files
-        if file.endswith(".safetensors") and "/" not in file and not file.startswith("consolidated")
-    )
+def weight_names(listing: Listing) -> list[str]:
+    """Return the files that hold a commit's weights, and raise if there are none."""
+    names = sorted(filter(_is_weights, listing.sizes))
+    if not names:
+        raise _no_weights(listing.name)
+    return names
 
 
-def explain_hub_error(name: HubName, error: Exception) -> CheckpointError:
+def _is_weights(file: str) -> bool:
+    """Subfolders hold other things, and Mistral's `consolidated` files are a second copy."""
+    return file.endswith(".safetensors") and "/" not in file and not file.startswith("consolidated")
+
+
+def _explain_hub_error(name: HubName, error: Exception) -> CheckpointError:
     """Return the error to raise for one of huggingface_hub's."""
     from huggingface_hub import errors
 
@@ -213,9 +224,7 @@ def explain_hub_error(name: HubName, error: Exception) -> CheckpointError:
 
 def _fetch_weights(listing: Listing, progress: ShowProgress) -> None:
     """Download the weights, and then the files that only a converted copy of the model needs."""
-    shards = weight_names(listing.sizes)
-    if not shards:
-        raise _no_weights(listing.name)
+    shards = weight_names(listing)
     # huggingface_hub's own bars count bytes. A callback is told of each whole file.
     callback = progress if callable(progress) else False
     with nullcontext() if progress is True else _without_progress_bars():

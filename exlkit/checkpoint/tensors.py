@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +21,29 @@ _FILE_NAME = re.compile(r"[^/\\\0]{1,200}\.\w+")
 
 
 class Tensors:
-    """The tensors in some files, by name. Making one reads only the files' headers."""
+    """The tensors in some files, by name. Making one reads only the files' headers.
 
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self.folder = paths[0].parent
+    `has_values` is False for tensors that are only described, and so cannot be read.
+    """
+
+    def __init__(self, paths: Sequence[Path], folder: Path | None = None) -> None:
+        self.folder = folder or paths[0].parent
         self.entries: dict[str, Entry] = {}
+        self.has_values = True
         problems = Problems()
         for path in paths:
             with problems.collect():
-                self._add_file(path)
+                self._add_header(read_header(path))
         problems.raise_any()
+
+    @classmethod
+    def without_values(cls, folder: Path, headers: Sequence[Mapping[str, Entry]]) -> "Tensors":
+        """Describe tensors whose files are not in the folder, by a header for each file."""
+        tensors = cls([], folder)
+        tensors.has_values = False
+        for header in headers:
+            tensors._add_header(header)
+        return tensors
 
     @classmethod
     def in_folder(cls, folder: Path) -> "Tensors":
@@ -38,7 +51,7 @@ class Tensors:
         present = weight_files(folder)
         if not present:
             raise no_weights(folder)
-        wanted = _indexed_files(folder)
+        wanted = indexed_files(folder)
         # Converters copy the source model's index, which then names none of the files here.
         if not any(path.exists() for path in wanted):
             wanted = sorted({shard for path in present for shard in _sibling_shards(path)})
@@ -93,6 +106,7 @@ class Tensors:
 
         The file is not mapped, since its pages would count as this process's memory during a load.
         """
+        assert self.has_values
         entry = self.entries[name]
         values = np.empty(entry.shape, DTYPES[entry.dtype])
         try:
@@ -110,10 +124,10 @@ class Tensors:
         """Read a tensor of packed bits, which files store as signed integers."""
         return self.read(name).view(np.uint32)
 
-    def _add_file(self, path: Path) -> None:
-        header = read_header(path)
-        for name in header:
+    def _add_header(self, header: Mapping[str, Entry]) -> None:
+        for name, entry in header.items():
             if name in self.entries:
+                path = entry.path
                 raise CheckpointError(
                     f"{self.entries[name].path.name} and {path.name} in {self.folder} both hold "
                     f"{name}. Keep one set of weights in a folder, and move the other."
@@ -166,7 +180,7 @@ def _sibling_shards(path: Path) -> list[Path]:
     return [path, *(shards[:-1] if counts_from_zero else shards[1:])]
 
 
-def _indexed_files(folder: Path) -> list[Path]:
+def indexed_files(folder: Path) -> list[Path]:
     """Return the files that the index lists, which are none if there is no index."""
     index = JsonObject.read_if_present(folder / INDEX)
     names = list(index.get_object("weight_map").values.values())

@@ -93,6 +93,8 @@ class Weights:
 
     def warnings(self) -> list[str]:
         """Return a sentence for each sign that the files will not be read as they were meant."""
+        if not self.tensors.has_values:
+            return []
         warnings = []
         gptq_linears = [linear for linear in self.linears.values() if linear.format == "gptq"]
         for linear in gptq_linears[:_SAMPLED_LINEARS]:

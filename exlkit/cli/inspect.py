@@ -16,12 +16,16 @@ from exlkit.util.errors import ExlkitError, problems_of
 
 EXAMPLES = """\
   exlkit inspect models/llama-exl2 -gs 20,24
-  exlkit inspect OWNER/NAME@4.0bpw -l 16384 --json"""
+  exlkit inspect OWNER/NAME@4.0bpw -l 16384 --json
+  exlkit inspect OWNER/NAME@4.0bpw --bits 3.5 -gs 23"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", help=f"{flags.MODEL_HELP} (the starter model)")
     parser.add_argument("--json", action="store_true", help="print it as JSON")
+    parser.add_argument(
+        "--bits", type=float, help="estimate the model at this width: from 2 to 8, or 16"
+    )
     flags.add_config(parser)
     flags.add_keywords(parser, "loading", Settings)
 
@@ -29,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     values = flags.chosen_values(arguments)
     try:
-        info = inspect(values.get("model"), **flags.pick(values, Settings))
+        info = inspect(values.get("model"), bits=arguments.bits, **flags.pick(values, Settings))
     except ExlkitError as error:
         if arguments.json:
             print(json.dumps({"problems": problems_of(error)}))
@@ -50,11 +54,14 @@ def _describe(info: ModelInfo, backends: dict[str, str]) -> str:
     bos_ids = [] if info.bos_token_id is None else [info.bos_token_id]
     sampling = ", ".join(f"{name} {value:g}" for name, value in info.sampling_defaults.items())
     memory = f"weights {size(info.weight_bytes)} + cache {size(info.cache_bytes)} at 16 bits"
+    weight_format = f"{info.format}, {info.bits_per_weight:.2f} bits a weight"
+    if info.is_estimate:
+        weight_format += ", as an estimate"
     # Each row is the field that `sources` may know, its label and its value.
     rows = [
         ("path", "Folder", info.path),
         ("architecture", "Architecture", architecture),
-        ("format", "Format", f"{info.format}, {info.bits_per_weight:.2f} bits a weight"),
+        ("format", "Format", weight_format),
         ("rope", "RoPE", str(info.rope)),
         ("context", "Context", f"{info.context} of {info.rope.scaled_length} tokens"),
         ("bos_token_id", "BOS", _list_tokens(bos_ids, info)),
@@ -73,6 +80,7 @@ def _describe(info: ModelInfo, backends: dict[str, str]) -> str:
         source = f"  ({info.sources[field]})" if field in info.sources else ""
         lines.append(f"{label:<14} {value}{source}")
     lines += map(str, info.gpu_plan or ())
+    lines += [f"Not checked: {check}." for check in info.skipped_checks]
     lines += [f"Warning: {warning}" for warning in info.warnings]
     return "\n".join(lines)
 

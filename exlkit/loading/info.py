@@ -44,6 +44,8 @@ class ModelInfo:
         sources: For a field's name, the files or keywords that its value came from.
         gpu_plan: Each GPU's share, where `gpu_split` was given or `load` has made a split.
         adapters: The names of the LoRA adapters. One that was given no name is "default".
+        is_estimate: Whether the format and the sizes were worked out from the config alone.
+        skipped_checks: What `inspect` could not check, because it had no weights or no vocabulary.
     """
 
     path: str
@@ -69,6 +71,8 @@ class ModelInfo:
     sources: dict[str, str]
     gpu_plan: list[GpuShare] | None = None
     adapters: list[str] = field(default_factory=list)
+    is_estimate: bool = False
+    skipped_checks: list[str] = field(default_factory=list)
 
 
 def describe(checkpoint: Checkpoint, chat: ChatFormatter, settings: Settings) -> ModelInfo:
@@ -109,7 +113,24 @@ def describe(checkpoint: Checkpoint, chat: ChatFormatter, settings: Settings) ->
         warnings=[*sampling_warnings, *_warnings(checkpoint, chat, rope, context)],
         sources=_sources(checkpoint, chat, settings),
         adapters=list(settings.adapter_locations),
+        is_estimate=checkpoint.is_estimated,
+        skipped_checks=_skipped_checks(checkpoint),
     )
+
+
+def _skipped_checks(checkpoint: Checkpoint) -> list[str]:
+    skipped = []
+    if checkpoint.is_estimated:
+        skipped.append("the weights, whose sizes are estimated from config.json")
+        if checkpoint.vision is not None and not tower_names(checkpoint.weights.tensors.entries):
+            skipped.append("the vision tower, whose memory is not counted")
+    elif not checkpoint.weights.tensors.has_values:
+        skipped.append("that the files of weights are whole, since only their headers were read")
+        if checkpoint.weights.format == "gptq":
+            skipped.append("that the zero points fit the GPTQ version in the config")
+    if not checkpoint.tokens.has_vocabulary:
+        skipped.append("the tokenizer and the EOS tokens, since no vocabulary file was read")
+    return skipped
 
 
 def _class_name(checkpoint: Checkpoint) -> str:
@@ -143,7 +164,8 @@ def _token_names(checkpoint: Checkpoint, token_ids: Iterable[int | None]) -> dic
 def _warnings(checkpoint: Checkpoint, chat: ChatFormatter, rope: Rope, context: int) -> list[str]:
     decoder = checkpoint.decoder
     warnings = checkpoint.weights.warnings()
-    warnings += eos_warnings(checkpoint.eos_by_file, checkpoint.tokens, decoder.vocab_size)
+    if checkpoint.tokens.has_vocabulary:
+        warnings += eos_warnings(checkpoint.eos_by_file, checkpoint.tokens, decoder.vocab_size)
     if not decoder.is_verified:
         warnings.append(
             f"exlkit has not verified {decoder.name}. "

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from exlkit.chat.formatter import ChatFormatter
 from exlkit.checkpoint.adapters import Adapter
-from exlkit.checkpoint.folder import Checkpoint
-from exlkit.checkpoint.hub import find_folder
+from exlkit.checkpoint.folder import Checkpoint, holds_only_configs
+from exlkit.checkpoint.hub import HubName, find_folder, locate
+from exlkit.checkpoint.remote import fetch_headers
 from exlkit.families.registry import require_verified
 from exlkit.loading.info import ModelInfo, describe
 from exlkit.loading.settings import Settings
@@ -44,24 +45,32 @@ def find_model(model: ModelName, progress: ShowProgress) -> Path:
     """Return a model's folder, downloading it, or making the starter model, if need be."""
     if model is None:
         return starter_folder(progress)
-    return find_folder(model, progress is True)
+    return find_folder(model, progress)
 
 
-def open_model(model: ModelName, settings: Settings) -> OpenedModel:
-    """Open a model with its adapters and its draft model. `load` and `inspect` both start here."""
-    folder = find_model(model, settings.show_progress)
-    checkpoint = Checkpoint(folder)
+def open_model(
+    model: ModelName, settings: Settings, *, needs_weights: bool = True, bits: float | None = None
+) -> OpenedModel:
+    """Open a model with its adapters and its draft model. `load` and `inspect` both start here.
+
+    Without `needs_weights` none are downloaded, and the result may be fit only to be described.
+    `bits` then replaces the model's weights with an estimate at that width.
+    """
+    if needs_weights:
+        checkpoint = Checkpoint(find_model(model, settings.show_progress))
+    else:
+        checkpoint = _open_without_weights(model, settings.show_progress, bits)
     if settings.backend == "cpu":
         require_verified(checkpoint.decoder, "The CPU backend")
     with errors_as(CheckpointError):
         # The encoder is built on first use, and a damaged one should not wait for a prompt.
         checkpoint.tokens.encode("")
-    chat = ChatFormatter(folder, checkpoint.tokens, settings.chat_template)
+    chat = ChatFormatter(checkpoint.folder, checkpoint.tokens, settings.chat_template)
     adapters = _open_adapters(checkpoint, settings)
     info = describe(checkpoint, chat, settings)
     draft = None
     if settings.draft_model is not None:
-        draft = _open_draft(checkpoint, info, settings)
+        draft = _open_draft(checkpoint, info, settings, needs_weights)
     return OpenedModel(
         checkpoint=checkpoint,
         settings=settings,
@@ -70,6 +79,19 @@ def open_model(model: ModelName, settings: Settings) -> OpenedModel:
         adapters=adapters,
         draft=draft,
     )
+
+
+def _open_without_weights(
+    model: ModelName, progress: ShowProgress, bits: float | None
+) -> Checkpoint:
+    """Open a hub name by its headers, and a folder that has only configs as an estimate."""
+    location = starter_folder(progress) if model is None else locate(model)
+    if isinstance(location, HubName):
+        with errors_as(CheckpointError):
+            folder, headers = fetch_headers(location)
+        return Checkpoint(folder, headers=headers, estimated=bits is not None, bits=bits)
+    estimated = bits is not None or holds_only_configs(location)
+    return Checkpoint(location, estimated=estimated, bits=bits)
 
 
 def _open_adapters(checkpoint: Checkpoint, settings: Settings) -> dict[str, Adapter]:
@@ -81,7 +103,9 @@ def _open_adapters(checkpoint: Checkpoint, settings: Settings) -> dict[str, Adap
     return adapters
 
 
-def _open_draft(main: Checkpoint, info: ModelInfo, settings: Settings) -> OpenedModel:
+def _open_draft(
+    main: Checkpoint, info: ModelInfo, settings: Settings, needs_weights: bool
+) -> OpenedModel:
     """Open the draft model, which takes the main model's context and none of its overrides."""
     draft_settings = Settings(
         backend=settings.backend,
@@ -92,7 +116,7 @@ def _open_draft(main: Checkpoint, info: ModelInfo, settings: Settings) -> Opened
         progress=settings.progress,
     )
     with error_context("draft_model"):
-        draft = open_model(settings.draft_model, draft_settings)
+        draft = open_model(settings.draft_model, draft_settings, needs_weights=needs_weights)
     _require_same_tokens(main.tokens, draft.checkpoint.tokens)
     return draft
 

@@ -33,7 +33,7 @@ def starter_folder(progress: ShowProgress) -> Path:
     folder = cache_folder() / "SmolLM2-135M-Instruct-exl2-6bit"
     if not (folder / "config.json").exists():
         _log.info("Downloading %s (270 MB) and converting it, once, into %s", STARTER, folder)
-        source = Checkpoint(download(STARTER, None, progress is True))
+        source = Checkpoint(download(STARTER, None, progress))
         recipe = make_recipe(source.decoder, "exl2", bits=6, group_size=32)
         try:
             quantize(source, folder, recipe, progress)

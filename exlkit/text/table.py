@@ -24,12 +24,21 @@ class TokenTable:
         special_ids: The added tokens that are markup, and so are not shown as text.
         bos_id: The BOS token, whether or not a text gets one.
         prefix_id: The token to put before a text, or None if this model takes none.
+        has_vocabulary: False if there is no vocabulary file, which `needs_vocabulary` can allow
+            for a model that is only described. The table then holds only the added tokens.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, needs_vocabulary: bool = True) -> None:
         self.config = JsonObject.read_if_present(folder / "tokenizer_config.json")
         self.token_map = JsonObject.read_if_present(folder / "special_tokens_map.json")
-        self.vocabulary = _read_vocabulary(folder, self.config)
+        vocabulary = _read_vocabulary(folder, self.config)
+        if vocabulary is None and needs_vocabulary:
+            raise CheckpointError(
+                f"{folder} has neither tokenizer.json nor tokenizer.model, nor vocab.json with "
+                "merges.txt. Copy the tokenizer files from the model that this one was made from."
+            )
+        self.has_vocabulary = vocabulary is not None
+        self.vocabulary = vocabulary or _empty_vocabulary(self.config)
         self.named = self.named_in(self.token_map) | self.named_in(self.config)
         self.added = self._merge_added(JsonObject.read_if_present(folder / "added_tokens.json"))
         self.special_ids = frozenset(token.id for token in self.added.values() if token.special)
@@ -117,17 +126,19 @@ class TokenTable:
         return merged
 
 
-def _read_vocabulary(folder: Path, config: JsonObject) -> Vocabulary:
+def _read_vocabulary(folder: Path, config: JsonObject) -> Vocabulary | None:
     if (folder / "tokenizer.json").exists():
         return JsonVocabulary(JsonObject.read(folder / "tokenizer.json", MAX_FILE_BYTES))
     if (folder / "tokenizer.model").exists():
         return SentencePieceVocabulary(folder / "tokenizer.model", config)
     if (folder / "vocab.json").exists() and (folder / "merges.txt").exists():
         return read_bpe_files(folder, config)
-    raise CheckpointError(
-        f"{folder} has neither tokenizer.json nor tokenizer.model, nor vocab.json with merges.txt. "
-        "Copy the tokenizer files from the model that this one was made from."
-    )
+    return None
+
+
+def _empty_vocabulary(config: JsonObject) -> Vocabulary:
+    model = {"type": "BPE", "vocab": {}, "merges": []}
+    return JsonVocabulary(JsonObject(config.source, {"model": model}))
 
 
 def _spelling(entry: object) -> str | None:

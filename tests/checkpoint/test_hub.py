@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import pytest
-from helpers import EXL2, ROOT, run_cli
+from helpers import EXL2, GPTQ, ROOT, run_cli
 
 from exlkit.checkpoint.hub import READ_FILES, VOCABULARY_FILES
 from exlkit.quantize.starter import STARTER
@@ -45,7 +45,10 @@ class Hub(BaseHTTPRequestHandler):
             data = files[file[0]]
             if file[0] == self.server.failing and self.command == "GET":
                 return self.answer(b"", 403)
-            return self.answer(data, 200, {"X-Repo-Commit": commit, "ETag": sha(data)})
+            headers = {"X-Repo-Commit": commit, "ETag": sha(data)}
+            if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+                return self.answer(data[int(wanted[1]) : int(wanted[2]) + 1], 206, headers)
+            return self.answer(data, 200, headers)
         if action == "tree":
             rows = [{"path": n, "size": len(data), "oid": sha(data)} for n, data in files.items()]
             return self.answer([row | {"type": "file"} for row in rows])
@@ -61,6 +64,7 @@ class Hub(BaseHTTPRequestHandler):
             self.send_header(key, value)
         self.end_headers()
         if self.command == "GET":
+            self.server.bytes_sent += len(body)
             self.wfile.write(body)
 
     def log_message(self, *_):
@@ -75,6 +79,7 @@ def files_of(folder):
 def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.requests, server.failing = [], None
+        server.bytes_sent = 0
         server.is_silent, server.closing = False, threading.Event()
         branches = {"main": {"README.md": b"Hi"}, "4.0bpw": files_of(EXL2) | {"x.bin": b"pickle"}}
         server.repositories = {"org/tiny": branches}
@@ -168,6 +173,41 @@ def test_an_update_that_is_not_whole_leaves_the_earlier_commit_in_use(hub):
     hub.failing = weights
     assert generate(hub, "-m", "org/tiny@4.0bpw").stdout == wanted != ""
     assert generate(hub, "-m", "org/tiny@4.0bpw", HF_HUB_OFFLINE="1").stdout == wanted
+
+
+def inspect(hub, *arguments):
+    done = run_cli("inspect", *arguments, "-gs", "1,1", "--json", env=hub.environment)
+    return json.loads(done.stdout)
+
+
+def test_inspect_reads_only_headers_and_says_so(hub, tmp_path):
+    files = files_of(GPTQ)
+    (weights,) = (name for name in files if name.endswith(".safetensors"))
+    files[weights] += bytes(40 << 20)
+    hub.repositories["org/large"] = {"main": files}
+    found, wanted = inspect(hub, "org/large"), inspect(hub, GPTQ)
+    assert hub.bytes_sent < 1 << 20 and not list(tmp_path.rglob("*.safetensors"))
+    assert "only their headers" in found["skipped_checks"][0] and wanted["skipped_checks"] == []
+    apart = {"path": None, "skipped_checks": None}
+    assert found | apart == wanted | apart and found["gpu_plan"]
+
+    files["config.json"] = files["config.json"].replace(b"512", b"640")
+    assert "config.json implies [640" in inspect(hub, "org/large")["problems"][0]
+
+
+def test_inspect_makes_every_check_of_a_model_that_is_downloaded(hub):
+    assert generate(hub, "-m", "org/tiny@4.0bpw").returncode == 0
+    assert inspect(hub, "org/tiny@4.0bpw")["skipped_checks"] == []
+
+
+@pytest.mark.hub
+def test_inspect_on_the_real_hub(tmp_path):
+    environment = os.environ | {"HF_HUB_CACHE": str(tmp_path)}
+    done = run_cli("inspect", STARTER, "--json", env=environment)
+    if "could not be downloaded" in done.stderr:
+        pytest.skip("the hub cannot be reached")
+    assert json.loads(done.stdout)["weight_bytes"] == 2 * 134_515_008
+    assert not list(tmp_path.rglob("*.safetensors"))
 
 
 def test_every_file_that_is_read_is_downloaded():
