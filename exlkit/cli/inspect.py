@@ -42,18 +42,19 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps(dataclasses.asdict(info) | {"backends": backends, "problems": []}))
     else:
-        print(harmless(_describe(info, backends)))
+        print(harmless(_describe(info, backends, int(values.get("cache_bits", 16)))))
     return 0
 
 
-def _describe(info: ModelInfo, backends: dict[str, str]) -> str:
+def _describe(info: ModelInfo, backends: dict[str, str], cache_bits: int) -> str:
     """Return the report: a line for each fact, with the files that it came from."""
     architecture = f"{info.architecture}, {info.layers} layers, {info.vocab_size} tokens"
     if info.takes_images:
         architecture += ", takes images"
     bos_ids = [] if info.bos_token_id is None else [info.bos_token_id]
     sampling = ", ".join(f"{name} {value:g}" for name, value in info.sampling_defaults.items())
-    memory = f"weights {size(info.weight_bytes)} + cache {size(info.cache_bytes)} at 16 bits"
+    cache = f"cache {size(info.cache_bytes)} at {cache_bits} bits"
+    memory = f"weights {size(info.weight_bytes)} + {cache}"
     weight_format = f"{info.format}, {info.bits_per_weight:.2f} bits a weight"
     if info.is_estimate:
         weight_format += ", as an estimate"

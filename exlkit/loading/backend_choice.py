@@ -10,6 +10,7 @@ from exlkit.backends.exllama.library import INSTALL, has_nvidia_gpu, import_exll
 from exlkit.backends.protocol import Backend
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.families.registry import require_verified
+from exlkit.loading.host_memory import check_before_loading, shortage
 from exlkit.loading.info import ModelInfo
 from exlkit.loading.opening import OpenedModel
 from exlkit.loading.plan import Plan, cache_size, plan_gpus
@@ -40,6 +41,7 @@ def start_draft_backend(draft: OpenedModel, main: ModelInfo) -> Backend:
 
 
 def _start_cpu(opened: OpenedModel) -> CpuBackend:
+    check_before_loading(opened)
     settings = opened.settings
     return CpuBackend(
         opened.checkpoint,
@@ -70,19 +72,27 @@ def _start_gpus(opened: OpenedModel, plan: Plan) -> Backend:
 
 def backends_here(info: ModelInfo) -> dict[str, str]:
     """Say whether each backend can run the model, as far as is known without importing torch."""
-    try:
-        cpu = (
-            f"yes, with {instruction_set()} kernels" if info.runs_on_cpu else "no: not this family"
-        )
-    except ExlkitError as error:
-        cpu = f"no: {error}"
     if not has_nvidia_gpu():
         gpu = "no: there is no NVIDIA GPU"
     elif not all(map(find_spec, ("torch", "exllamav2"))):
         gpu = f"no: in exlkit's folder, run pip install {INSTALL}"
     else:
         gpu = "yes, if it fits; -gs shows the plan"
-    return {"cpu": cpu, "exllamav2": gpu}
+    return {"cpu": _cpu_verdict(info), "exllamav2": gpu}
+
+
+def _cpu_verdict(info: ModelInfo) -> str:
+    if not info.runs_on_cpu:
+        return "no: not this family"
+    try:
+        verdict = f"yes, with {instruction_set()} kernels"
+    except ExlkitError as error:
+        return f"no: {error}"
+    if reason := shortage(info.weight_bytes):
+        return f"no: {reason}"
+    if shortage(info.weight_bytes + info.cache_bytes):
+        return f"{verdict}, but a full cache would not fit in memory"
+    return verdict
 
 
 def _uses_gpu(checkpoint: Checkpoint, settings: Settings) -> bool:

@@ -4,11 +4,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from exlkit.backends.exllama.memory import CacheSize, cache_bytes
 from exlkit.backends.exllama.placement import GpuShare
 from exlkit.chat.formatter import ChatFormatter
 from exlkit.checkpoint.eos import eos_warnings
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.checkpoint.vision import tower_names
+from exlkit.families.decoder import Decoder
 from exlkit.families.rope import Rope, with_overrides
 from exlkit.generation.generation_config import SAMPLING_FIELDS, sampling_defaults
 from exlkit.loading.settings import Settings
@@ -27,7 +29,7 @@ class ModelInfo:
         format: "exl2", "gptq", "awq", "compressed-tensors" or "float".
         bits_per_weight: The mean over the layers' linears, counting their scales and indexes.
         weight_bytes: The size of the weights in the files, which is about their size in memory.
-        cache_bytes: The size of the cache of keys and values, at 16 bits.
+        cache_bytes: The size of the cache of keys and values, at the `cache_bits` that was given.
         layers: The number of decoder layers.
         vocab_size: The number of logits in a row, which may exceed the tokenizer's tokens.
         context: The most tokens that a prompt and its reply may have together.
@@ -86,7 +88,7 @@ def describe(checkpoint: Checkpoint, chat: ChatFormatter, settings: Settings) ->
     )
     context = settings.context or _default_context(rope, settings)
     cache_tokens = settings.cache_tokens or context
-    values_per_token = 2 * len(decoder.layers) * decoder.kv_heads * decoder.head_dim
+    cache = CacheSize(context=context, tokens=cache_tokens, bits=settings.cache_bits)
     eos_ids = {token for ids in checkpoint.eos_by_file.values() for token in ids}
     chat_eos_ids = eos_ids if chat.end_of_turn is None else eos_ids | {chat.end_of_turn}
     defaults, sampling_warnings = sampling_defaults(checkpoint.generation_config, context)
@@ -97,7 +99,7 @@ def describe(checkpoint: Checkpoint, chat: ChatFormatter, settings: Settings) ->
         format=checkpoint.weights.format,
         bits_per_weight=round(checkpoint.weights.bits_per_weight, 2),
         weight_bytes=_weight_bytes(checkpoint),
-        cache_bytes=2 * values_per_token * cache_tokens,
+        cache_bytes=_cache_bytes(decoder, cache),
         layers=len(decoder.layers),
         vocab_size=decoder.vocab_size,
         context=context,
@@ -145,6 +147,14 @@ def _weight_bytes(checkpoint: Checkpoint) -> int:
     entries = checkpoint.weights.tensors.entries
     skipped = set(tower_names(entries)) if checkpoint.text_only_class else set()
     return sum(entry.nbytes for name, entry in entries.items() if name not in skipped)
+
+
+def _cache_bytes(decoder: Decoder, cache: CacheSize) -> int:
+    layers = len(decoder.layers)
+    if cache.bits < 16:  # Its scales are counted as on a GPU, where they take a little more.
+        return cache_bytes(decoder, layers, decoder.kv_heads, cache)
+    values_per_token = 2 * layers * decoder.kv_heads * decoder.head_dim
+    return 2 * values_per_token * cache.tokens
 
 
 def _default_context(rope: Rope, settings: Settings) -> int:

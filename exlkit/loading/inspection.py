@@ -1,6 +1,7 @@
 """Says how a model would load, without loading it."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Unpack
 
 from exlkit.backends.exllama.placement import GIB
@@ -10,6 +11,9 @@ from exlkit.loading.plan import plan_gpus
 from exlkit.loading.settings import LoadKeywords, Settings
 from exlkit.util.errors import ExlkitError, short_repr
 from exlkit.util.keywords import from_keywords
+
+# The sizes in which cards are commonly sold.
+_CARD_SIZES = (6, 8, 11, 12, 16, 24, 32, 40, 48, 80, 96)
 
 
 def inspect(
@@ -36,7 +40,21 @@ def inspect(
     if chosen.gpu_budgets is None:
         return info
     plan = plan_gpus(opened, (int(gib * GIB) for gib in chosen.gpu_budgets))
-    return dataclasses.replace(info, gpu_plan=plan.shares, warnings=info.warnings + plan.warnings)
+    return dataclasses.replace(
+        info,
+        gpu_plan=plan.shares,
+        warnings=[*info.warnings, *plan.warnings, *_whole_card_warnings(chosen.gpu_budgets)],
+    )
+
+
+def _whole_card_warnings(budgets: Sequence[float]) -> list[str]:
+    """Warn of each budget that is probably a card's whole size, all of which is never free."""
+    return [
+        f"A {gib:g} GB card has less than {gib:g} GiB to give, since the driver, CUDA and any "
+        f"display take some. To plan for such a card, give it about {gib * 0.96 - 0.5:.1f}."
+        for gib in sorted(set(budgets))
+        if gib in _CARD_SIZES
+    ]
 
 
 def _is_width(bits: object) -> bool:

@@ -1,0 +1,58 @@
+"""What `inspect` and `load` say about memory, apart from the plan for GPUs."""
+
+import pytest
+from helpers import GPTQ
+
+import exlkit
+from exlkit import BackendError
+from exlkit.cli.main import main
+from exlkit.loading import host_memory
+
+
+def test_the_tightest_of_the_machine_and_its_cgroups_counts(tmp_path):
+    def write(name, text):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+
+    assert host_memory.available_bytes(tmp_path) is None
+    write("proc/meminfo", "MemTotal:  9000 kB\nMemFree:  100 kB\nMemAvailable:    5000 kB\n")
+    assert host_memory.available_bytes(tmp_path) == 5000 * 1024
+    write("proc/self/cgroup", "0::/outer/inner\n")
+    write("sys/fs/cgroup/outer/inner/memory.max", "max\n")
+    write("sys/fs/cgroup/outer/memory.max", "3000\n")
+    write("sys/fs/cgroup/outer/memory.stat", "inactive_anon 7\nanon 1000\nfile 1500\n")
+    assert host_memory.available_bytes(tmp_path) == 2000
+    assert host_memory.available_bytes() > 1 << 20
+
+
+def test_load_refuses_before_it_swaps(monkeypatch, capsys, caplog):
+    weight_bytes = exlkit.inspect(GPTQ).weight_bytes
+    monkeypatch.setattr(host_memory, "available_bytes", lambda: weight_bytes - 1)
+    assert main(["inspect", str(GPTQ)]) == 0
+    assert "On cpu         no: the weights take" in capsys.readouterr().out
+    with pytest.raises(BackendError, match=r"does not fit in this machine.*EXLKIT_ALLOW_SWAP=1"):
+        exlkit.load(GPTQ)
+    with monkeypatch.context() as patch:
+        patch.setenv("EXLKIT_ALLOW_SWAP", "1")
+        exlkit.load(GPTQ).close()
+
+    monkeypatch.setattr(host_memory, "available_bytes", lambda: weight_bytes + 1)
+    exlkit.load(GPTQ).close()
+    assert "A full cache of" in caplog.text
+    assert main(["inspect", str(GPTQ)]) == 0
+    assert "but a full cache would not fit" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("bits", [16, 8, 6, 4])
+def test_the_memory_line_follows_cache_bits(bits, capsys):
+    info = exlkit.inspect(GPTQ, cache_bits=bits, context=1024)
+    planned = exlkit.inspect(GPTQ, cache_bits=bits, context=1024, gpu_split=[1]).gpu_plan[0]
+    assert info.cache_bytes == planned.cache_bytes
+    assert main(["inspect", str(GPTQ), "--cache-bits", str(bits)]) == 0
+    assert f"MiB at {bits} bits" in capsys.readouterr().out
+
+
+def test_a_budget_of_a_whole_card_gets_a_warning():
+    (warning,) = exlkit.inspect(GPTQ, gpu_split=[24, 24]).warnings
+    assert "A 24 GB card has less than 24 GiB to give" in warning
+    assert exlkit.inspect(GPTQ, gpu_split=[23, 22.5]).warnings == []
