@@ -187,6 +187,19 @@ def test_deep_arguments_and_tools_are_refused(depth):
         encode(HELLO, tools=[{"name": "f", "parameters": parameters}])
 
 
+def test_text_beside_a_call_is_left_out_only_where_the_template_refuses_both():
+    source = (TEMPLATES / "inst-args.jinja").read_text(encoding="utf-8")
+    refusal = (
+        "{% for m in messages if m.content and m.tool_calls %}"
+        "{{ raise_exception('Not both.') }}{% endfor %}"
+    )
+    chat = tool_round("Oslo")
+    chat[1]["content"] = "Let me look."
+    assert "Let me look." in text_of(encode(chat, source))
+    text = text_of(encode(chat, refusal + source))
+    assert '"Oslo"' in text and "Let me look." not in text
+
+
 def test_calls_become_text_for_a_template_that_lists_tools_and_writes_no_calls():
     tools = [{"name": "f"}, {"type": "code_interpreter"}]
     text = text_of(encode(tool_round("Oslo"), "{{ tools }}<tool_call>" + CHATML, tools=tools))
