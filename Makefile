@@ -121,6 +121,7 @@ $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/python
 
 # One extra's packages, without building the kernels again.
 $(VENV)/.dev $(VENV)/.cuda: $(VENV)/.%: pyproject.toml | $(VENV)/.installed
+	@echo "Installing the $* extra, which has torch and takes a few minutes"
 	@$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$*"], sep="\n")' > $@.txt
 	$(BIN)/python -m pip install --quiet --no-compile --requirement $@.txt
 	@touch $@

@@ -5,13 +5,14 @@ import re
 import subprocess
 import sys
 import time
+import tomllib
 from pathlib import Path
 from types import SimpleNamespace
 
 import filelock
 import pytest
 import torch
-from helpers import GPTQ
+from helpers import GPTQ, ROOT
 from torch.utils import cpp_extension
 
 import exlkit
@@ -86,6 +87,17 @@ def test_with_only_a_driver_the_compiler_comes_from_pypi(system_home, pypi_home,
     assert [path.name for path in (pypi_home / "lib").iterdir()] == ["libcudart.so.13"]
 
 
+def test_make_run_installs_that_compiler_where_the_driver_lists_a_gpu(tmp_path):
+    (tool := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: A card (UUID: GPU-0)'\n")
+    tool.chmod(0o755)
+    environment = os.environ | {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
+    command = ["make", "--dry-run", "run", f"VENV={tmp_path / 'venv'}"]
+    steps = subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
+    assert steps.index('["cuda"]') < steps.index("exlkit generate")
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    assert "cuda-toolkit[cccl,curand,nvcc]" in " ".join(project["optional-dependencies"]["cuda"])
+
+
 @pytest.mark.parametrize(
     ("system_version", "is_named", "uses_system"),
     [
@@ -124,8 +136,8 @@ def test_an_old_display_card_does_not_stop_the_build(system_home, monkeypatch):
     write_nvcc(system_home, "13.2")
     machine = torch_with((6, 1), (8, 9), (9, 0))
     with prepared_builder(machine):
-        assert os.environ["TORCH_CUDA_ARCH_LIST"] == "8.6;9.0"
-        assert len(cpp_extension._get_cuda_arch_flags()) == 2
+        assert os.environ["TORCH_CUDA_ARCH_LIST"] == "8.9;9.0+PTX"
+        assert len(cpp_extension._get_cuda_arch_flags()) == 3
     assert "TORCH_CUDA_ARCH_LIST" not in os.environ
     assert "GPU 0 (Card 0) has compute capability 6.1" in unusable_reason(machine, 0)
     assert unusable_reason(machine, 1) is None
@@ -193,11 +205,11 @@ def test_an_hour_after_a_real_build_nothing_is_in_the_way(system_home, tmp_path,
 def test_a_torch_beyond_those_known_gets_a_warning_until_it_has_built(system_home, caplog):
     write_nvcc(system_home, "13.2")
     major, minor = NEWEST_KNOWN_TORCH
-    prepare(f"{major}.{minor}.9+cu132")
-    assert "known to build" not in caplog.text
-    folder = prepare(f"{major}.{minor + 1}.0")
-    assert f"known to build with torch up to {major}.{minor}" in caplog.text
+    folder = prepare(f"{major}.{minor}.9+cu132")
     (folder / "exllamav2_ext.so").touch()
+    assert "known to build" not in caplog.text
+    prepare(f"{major}.{minor + 1}.0")
+    assert f"known to build with torch up to {major}.{minor}" in caplog.text
     caplog.clear()
     prepare(f"{major}.{minor + 1}.0")
     assert caplog.text == ""

@@ -7,7 +7,7 @@ import shutil
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,8 @@ EXTENSION = "exllamav2_ext"
 # exllamav2 is no longer updated, so any later torch may be the one that breaks its C++.
 NEWEST_KNOWN_TORCH = (2, 16)
 
+# What the last build was made with, so that a rebuild can be announced too.
+_RECIPE_FILE = "exlkit-recipe.txt"
 # No one source file takes this long to compile.
 _STALE_LOCK_SECONDS = 15 * 60
 
@@ -37,9 +39,8 @@ def prepared_builder(torch: Any) -> Iterator[Path]:
             "build as pytorch.org describes."
         )
     builder: Any = importlib.import_module("torch.utils.cpp_extension")
-    variables = {}
-    if not os.environ.get("TORCH_CUDA_ARCH_LIST"):
-        variables["TORCH_CUDA_ARCH_LIST"] = architectures_to_build(torch)
+    architectures = os.environ.get("TORCH_CUDA_ARCH_LIST") or architectures_to_build(torch)
+    variables = {"TORCH_CUDA_ARCH_LIST": architectures}
     if not shutil.which("ninja"):  # pip puts it beside a Python that may not be on the path.
         python_folder = str(Path(sys.executable).parent)
         variables["PATH"] = os.pathsep.join([*os.get_exec_path(), python_folder])
@@ -55,7 +56,8 @@ def prepared_builder(torch: Any) -> Iterator[Path]:
             f"exllamav2's kernels cannot be built in their folder: {error}. "
             "Set TORCH_EXTENSIONS_DIR to one that you can write to."
         ) from None
-    if not is_locked and not _is_built(folder):
+    recipe = f"torch {torch.__version__}, {toolkit}, architectures {architectures}"
+    if not is_locked and not _is_built(folder, recipe):
         _log.warning(
             "Compiling exllamav2's CUDA kernels into %s, with %s. "
             "This happens once, and takes minutes.",
@@ -72,6 +74,8 @@ def prepared_builder(torch: Any) -> Iterator[Path]:
             yield folder
     finally:
         builder.CUDA_HOME = system_home
+    with suppress(OSError):
+        (folder / _RECIPE_FILE).write_bytes(os.fsencode(recipe))
 
 
 def is_untried(torch: Any) -> bool:
@@ -97,8 +101,14 @@ def _require_host_compiler() -> None:
         )
 
 
-def _is_built(folder: Path) -> bool:
-    return any(path.suffix in (".so", ".pyd") for path in folder.iterdir())
+def _is_built(folder: Path, recipe: str) -> bool:
+    """Return whether the builder will probably find nothing to do. It decides that for itself."""
+    if not any(path.suffix in (".so", ".pyd") for path in folder.iterdir()):
+        return False
+    try:
+        return (folder / _RECIPE_FILE).read_bytes() == os.fsencode(recipe)
+    except OSError:  # Another program made the build.
+        return True
 
 
 def _is_locked(builder: Any, folder: Path) -> bool:

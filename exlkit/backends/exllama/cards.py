@@ -10,7 +10,7 @@ Capability = tuple[int, int]
 
 def unusable_reason(torch: Any, device: int) -> str | None:
     """Return why this build of torch cannot run on a GPU, or None if it can."""
-    if _architecture_for(torch, device) is not None:
+    if _is_usable(torch, device):
         return None
     major, minor = torch.cuda.get_device_capability(device)
     return (
@@ -23,40 +23,31 @@ def unusable_reason(torch: Any, device: int) -> str | None:
 def architectures_to_build(torch: Any) -> str:
     """Return a value of `TORCH_CUDA_ARCH_LIST` that covers every GPU that torch can use.
 
-    Left to itself, the builder would include an old display card that nvcc no longer compiles for.
-    Raises `BackendError` if no GPU is left.
+    Left to itself, exllamav2 would include an old display card that nvcc no longer compiles for.
+    For other cards this is the list that it would choose, so that a program that imports it
+    directly can share the build. Raises `BackendError` if no GPU is left.
     """
     devices = range(torch.cuda.device_count())
-    architectures = {_architecture_for(torch, device) for device in devices}
-    usable = sorted(name for name in architectures if name is not None)
+    usable = [device for device in devices if _is_usable(torch, device)]
     if not usable:
         reasons = " ".join(str(unusable_reason(torch, device)) for device in devices)
         raise BackendError(
             f"{reasons} Install a build of torch for this card, as pytorch.org describes. "
             "Pascal and Volta cards need one for CUDA 12.6, and that toolkit."
         )
-    return ";".join(usable)
+    # nvcc may not know a card that is newer than torch's kernels. Such a card runs the PTX.
+    newest = max(_compiled_for(torch, "sm") + _compiled_for(torch, "compute"))
+    capabilities = {min(torch.cuda.get_device_capability(device), newest) for device in usable}
+    return ";".join(f"{major}.{minor}" for major, minor in sorted(capabilities)) + "+PTX"
 
 
-def _architecture_for(torch: Any, device: int) -> str | None:
-    """Return the architecture that torch's own kernels use on a GPU, which nvcc must know too.
-
-    Machine code runs on later cards of the same major version, and PTX runs on any later card.
-    """
+def _is_usable(torch: Any, device: int) -> bool:
+    """Machine code runs on later cards of the same major version, and PTX on any later card."""
     card: Capability = torch.cuda.get_device_capability(device)
-    machine_code = [
-        capability
-        for capability in _compiled_for(torch, "sm")
-        if capability <= card and capability[0] == card[0]
-    ]
-    if machine_code:
-        major, minor = max(machine_code)
-        return f"{major}.{minor}"
-    ptx = [capability for capability in _compiled_for(torch, "compute") if capability <= card]
-    if ptx:
-        major, minor = max(ptx)
-        return f"{major}.{minor}+PTX"
-    return None
+    for capability in _compiled_for(torch, "sm"):
+        if capability <= card and capability[0] == card[0]:
+            return True
+    return any(capability <= card for capability in _compiled_for(torch, "compute"))
 
 
 def _compiled_for(torch: Any, kind: str) -> list[Capability]:
