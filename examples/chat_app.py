@@ -12,8 +12,9 @@ with exlkit.load(sys.argv[1] if len(sys.argv) > 1 else None) as model:
     print("Type a message, or Ctrl-D to leave.")
     for line in sys.stdin:
         messages.append({"role": "user", "content": line.strip()})
+        messages = model.fit(messages, reply_tokens=100)
         stream = model.stream(messages, max_tokens=100)
         for chunk in stream:
-            print(chunk.text, end="", flush=True)
-        messages.append({"role": "assistant", "content": stream.result.text})
+            print(chunk.content, end="", flush=True)
+        messages.append(stream.result.message)
         print(f"\n[{stream.result.metrics.cached_tokens} tokens came from the cache]")

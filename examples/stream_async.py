@@ -7,9 +7,8 @@ import exlkit
 
 
 async def ask(model: exlkit.Model, question: str) -> None:
-    stream = model.stream([{"role": "user", "content": question}], max_tokens=40)
-    pieces = [chunk.text async for chunk in stream]
-    print(f"{question} {''.join(pieces)}\n[{stream.result.metrics}]\n")
+    result = await model.stream([{"role": "user", "content": question}], max_tokens=40)
+    print(f"{question} {result.content}\n[{result.metrics}]\n")
 
 
 async def main() -> None:

@@ -5,6 +5,7 @@ The names in `__all__` are the public API. Every other module is internal, and m
 
 import logging
 
+from exlkit.backends.exllama.placement import GpuShare
 from exlkit.chat.calls import ToolCall
 from exlkit.chat.template import ChatTemplate
 from exlkit.families.rope import Rope
@@ -36,6 +37,7 @@ __all__ = [
     "Chunk",
     "ExlkitError",
     "FinishReason",
+    "GpuShare",
     "LoadKeywords",
     "LogitsProcessor",
     "Metrics",

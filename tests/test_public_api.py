@@ -11,7 +11,7 @@ from exlkit.loading.settings import Settings
 
 # Names may be added here, and never removed.
 PUBLIC = {
-    exlkit: "BackendError ChatTemplate CheckpointError Chunk ExlkitError FinishReason "
+    exlkit: "BackendError ChatTemplate CheckpointError Chunk ExlkitError FinishReason GpuShare "
     "LoadKeywords LogitsProcessor Metrics Model ModelInfo OptionKeywords Options Progress Prompt "
     "PromptTooLongError RequestError Result Rope Status Stream TokenLogprob TokenStreamer "
     "Tokenizer ToolCall inspect load load_tokenizer",

@@ -37,14 +37,17 @@ class StopConditions:
         return text.translate(self._mark_removal) if self.marks else text
 
     def _mark_hidden_tokens(self, strings: list[str]) -> list[str]:
-        """Return the strings with a mark in place of each hidden token that they spell."""
+        """Return copies of the strings that spell hidden tokens, with marks in their places."""
         token_of = {
             self.tokenizer.id_to_token(token) or "": token
             for token in self.hidden_ids - self.token_ids
         }
         spellings = Automaton(token_of)
+        first_characters = {spelling[:1] for spelling in token_of}
         marked_strings = []
         for text in strings:
+            if first_characters.isdisjoint(text):
+                continue
             state = spellings.start
             characters: list[str] = []
             for character in text:

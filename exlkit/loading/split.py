@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from exlkit.backends.exllama.memory import CacheSize, Footprint, cache_bytes
-from exlkit.backends.exllama.placement import GpuShare, Shard
+from exlkit.backends.exllama.placement import GpuShare, Shard, shard_of
 from exlkit.families.decoder import Decoder
 
 # The bytes that each usable GPU may hold, by its index.
@@ -152,7 +152,7 @@ def _divide(demand: Demand, empty_shares: list[GpuShare], counts: list[int]) -> 
 def _holding(demand: Demand, empty: GpuShare, first: int, end: int) -> GpuShare:
     """Return a share that holds the layers from `first` to `end`. The head counts as one more."""
     decoder = demand.decoder
-    footprint = demand.footprint(empty.shard(decoder.kv_heads))
+    footprint = demand.footprint(shard_of(empty, decoder.kv_heads))
     has_head = end > len(decoder.layers)
     layers = min(end, len(decoder.layers)) - first
     weight_bytes = round(demand.weight_scale * footprint.layer_bytes(first, first + layers))

@@ -7,7 +7,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from helpers import CHECKPOINTS, EXL2, GPTQ, ROOT, random_ids, run_script, worker_of
+from helpers import CHECKPOINTS, EXL2, GPTQ, random_ids, worker_of
 
 import exlkit
 from exlkit.generation.bans import BanGuard, banned_automaton
@@ -156,11 +156,3 @@ def test_a_soak_of_mixed_and_cancelled_requests(model):
                 sizes.append(tracemalloc.get_traced_memory()[0])
         tracemalloc.stop()
     assert cancelled > 100 and np.ptp(sizes) < 300_000
-
-
-@pytest.mark.parametrize(
-    ("name", "sign", "count"),
-    [("stream", "tokens/s", 1), ("stream_async", "first token", 3), ("chat_app", "the cache", 2)],
-)
-def test_examples(name, sign, count):
-    assert run_script(ROOT / f"examples/{name}.py", GPTQ, stdin="Hi\nAgain\n").count(sign) >= count

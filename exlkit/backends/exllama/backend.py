@@ -22,6 +22,7 @@ from exlkit.backends.exllama.placement import (
     Shard,
     page_count,
     pass_tokens,
+    shard_of,
     size,
 )
 from exlkit.backends.protocol import Limits, Span
@@ -75,7 +76,9 @@ class ExllamaBackend:
 
         def load() -> GpuModel:
             for share in shares:
-                footprint = Footprint(decoder, weights.linears, (), share.shard(decoder.kv_heads))
+                footprint = Footprint(
+                    decoder, weights.linears, (), shard_of(share, decoder.kv_heads)
+                )
                 self._gpus.append(Gpu(share.device, footprint.scratch(share.layers > 0, cache)))
             loader = WeightLoader(weights, adapters)
             return GpuModel(decoder, loader, frequencies, shares, self._gpus, cache, progress)

@@ -15,7 +15,7 @@ from exlkit.backends.exllama.devices import Gpu, gather, move, stream_of
 from exlkit.backends.exllama.fused_parallel import FusedParallelStage, can_fuse_parallel
 from exlkit.backends.exllama.loader import WeightLoader
 from exlkit.backends.exllama.memory import CacheSize
-from exlkit.backends.exllama.placement import MAX_LOGIT_ROWS, GpuShare, page_count
+from exlkit.backends.exllama.placement import MAX_LOGIT_ROWS, GpuShare, page_count, shard_of
 from exlkit.backends.protocol import Span
 from exlkit.families.decoder import Decoder
 from exlkit.families.rope import Frequencies
@@ -50,7 +50,7 @@ class GpuModel:
         self._stages: list[Stage] = []
         stage_of_layer = {}
         for members in [placed] if is_parallel else [[member] for member in placed]:
-            targets = [(gpu, share.shard(decoder.kv_heads)) for share, gpu in members]
+            targets = [(gpu, shard_of(share, decoder.kv_heads)) for share, gpu in members]
             caches = [_make_cache(decoder, share, gpu, cache) for share, gpu in members]
             self._stages.append(Stage(targets, caches))
             share = members[0][0]

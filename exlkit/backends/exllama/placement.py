@@ -39,12 +39,6 @@ class GpuShare:
         own_bytes = self.weight_bytes + self.cache_bytes + self.scratch_bytes
         return own_bytes + self.draft_bytes + self.vision_bytes
 
-    def shard(self, all_kv_heads: int) -> "Shard":
-        """Return this GPU's fraction of each of its linears."""
-        if self.kv_heads is None:
-            return Shard()
-        return Shard(self.first_kv_head, self.kv_heads, all_kv_heads)
-
     def __str__(self) -> str:
         parts = []
         if self.layers:
@@ -100,6 +94,13 @@ class Shard:
         """Return this GPU's query heads or KV heads."""
         per_kv_head = heads // self.total
         return slice(self.first * per_kv_head, (self.first + self.count) * per_kv_head)
+
+
+def shard_of(share: GpuShare, all_kv_heads: int) -> Shard:
+    """Return a GPU's fraction of each of its linears."""
+    if share.kv_heads is None:
+        return Shard()
+    return Shard(share.first_kv_head, share.kv_heads, all_kv_heads)
 
 
 def size(nbytes: float) -> str:
