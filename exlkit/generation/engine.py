@@ -1,6 +1,7 @@
 """The loop: plan a pass, run it, and hand each job its logits."""
 
 import time
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,16 @@ from exlkit.generation.scheduler import Scheduler
 STEP_SECONDS = 0.25
 # Chunks are multiples of this. Fewer tokens cost more each, on any backend.
 CHUNK_UNIT = 32
+# A whole batch of jobs that take this long with their rows is still far within a step.
+QUICK_SAMPLING_SECONDS = 0.001
+
+
+class _Output(NamedTuple):
+    """One job's part of a forward pass."""
+
+    job: Job
+    span: Span
+    rows: NDArray[np.float32]
 
 
 class Engine:
@@ -67,18 +78,12 @@ class Engine:
         pass_time = PassTime(began, time.perf_counter())
         self._fit_budget(sum(len(span.tokens) for span in spans), pass_time.ended - began)
 
-        for job, span, rows in self._sample(planned, logits, pass_time):
-            try:
-                is_complete = job.advance(span, rows, pass_time)
-            except Exception as error:
-                self._end(job, error)
-                continue
-            self.scheduler.commit(job, span.start + len(span.tokens))
-            if is_complete:
-                self._end(job)
-            elif job.should_pause:
-                self.scheduler.remove(job)
-                self.paused.append(job)
+        outputs = []
+        first_row = 0
+        for job, span in planned:
+            outputs.append(_Output(job, span, logits[first_row : first_row + span.logits]))
+            first_row += span.logits
+        self._hand_out(outputs, pass_time)
         return True
 
     def fail_step(self, error: Exception) -> None:
@@ -100,26 +105,64 @@ class Engine:
         if self._proposer is not None:
             self._proposer.close()
 
-    def _sample(
-        self, planned: list[tuple[Job, Span]], logits: NDArray[np.float32], pass_time: PassTime
-    ) -> list[tuple[Job, Span, NDArray[np.float32]]]:
-        """Sample every job's first row in one call, and return each sound job with its rows."""
+    def _hand_out(self, outputs: list[_Output], pass_time: PassTime) -> None:
+        """Give the jobs their rows, and spend little more than STEP_SECONDS on that.
+
+        Some options take tens of milliseconds a token, and a batch of such jobs would hold up all
+        the others. So they take turns. One that misses its turn gets no rows, and the next pass
+        computes them again, which changes none of its tokens.
+        """
+        quick = []
+        slow = []
+        for output in outputs:
+            if output.span.logits and output.job.sampling_seconds > QUICK_SAMPLING_SECONDS:
+                slow.append(output)
+            else:
+                quick.append(output)
+        self._advance(quick, pass_time)
+
+        # The costlier a job is, the more turns it has to miss before it comes first.
+        slow.sort(key=lambda output: output.job.sampling_seconds / (1 + output.job.missed_turns))
+        for output in slow:
+            if output is slow[0] or time.perf_counter() < pass_time.ended + STEP_SECONDS:
+                output.job.missed_turns = 0
+                self._advance([output], pass_time)
+            else:
+                output.job.missed_turns += 1
+                self._advance([output._replace(rows=output.rows[:0])], pass_time)
+
+    def _advance(self, outputs: list[_Output], pass_time: PassTime) -> None:
+        """Sample the first row of each of these jobs in one call, and then advance each."""
         surviving = []
         prepared_rows = []
-        first_row = 0
-        for job, span in planned:
-            rows = logits[first_row : first_row + span.logits]
-            first_row += span.logits
+        for output in outputs:
+            began = time.perf_counter()
             try:
-                prepared = job.prepare_row(rows, pass_time)
+                prepared = output.job.prepare_row(output.rows, pass_time)
+            except Exception as error:
+                self._end(output.job, error)
+                continue
+            surviving.append((output, time.perf_counter() - began))
+            if prepared is not None:
+                prepared_rows.append(prepared)
+        if prepared_rows:
+            sample_rows(prepared_rows)
+
+        for (job, span, rows), preparing_seconds in surviving:
+            began = time.perf_counter()
+            try:
+                is_complete = job.advance(span, rows, pass_time)
             except Exception as error:
                 self._end(job, error)
                 continue
-            surviving.append((job, span, rows))
-            if prepared is not None:
-                prepared_rows.append(prepared)
-        sample_rows(prepared_rows)
-        return surviving
+            if len(rows):
+                job.sampling_seconds = preparing_seconds + time.perf_counter() - began
+            self.scheduler.commit(job, span.start + len(span.tokens))
+            if is_complete:
+                self._end(job)
+            elif job.should_pause:
+                self.scheduler.remove(job)
+                self.paused.append(job)
 
     def _end(self, job: Job, error: Exception | None = None) -> None:
         self.scheduler.remove(job)

@@ -143,7 +143,7 @@ class GenerationJob(Job):
             accepted += 1
             if self._finish_reason is not None:
                 break
-        if draft:
+        if draft and len(logits):
             self._draft_policy.record(len(draft), accepted)
         return self._finish_reason is not None
 

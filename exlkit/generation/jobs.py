@@ -10,6 +10,8 @@ from exlkit.backends.protocol import Span
 from exlkit.generation.prompt_images import PromptImages
 from exlkit.generation.sampler import PreparedRow
 
+_ASSUMED_SAMPLING_SECONDS = 0.05
+
 
 class PassTime(NamedTuple):
     """When a forward pass began and ended, by `time.perf_counter`."""
@@ -39,6 +41,9 @@ class Job(ABC):
         self.pages: list[int] = []
         # Jobs of one group share pages even where the prefix cache is switched off.
         self.cache_group = object()
+        # How long the job last took with its rows. Until that is known, it counts as slow.
+        self.sampling_seconds = _ASSUMED_SAMPLING_SECONDS
+        self.missed_turns = 0  # steps in a row that had no time left for its rows
         self._images = images
 
     @property
@@ -97,7 +102,10 @@ class Job(ABC):
 
     @abstractmethod
     def advance(self, span: Span, logits: NDArray[np.float32], pass_time: PassTime) -> bool:
-        """Take the job's rows of a forward pass, and return whether the job is complete."""
+        """Take the job's rows of a forward pass, and return whether the job is complete.
+
+        If the step has no time left for the job, `logits` is empty although the span wanted rows.
+        """
 
     @abstractmethod
     def end(self, error: Exception | None) -> None:

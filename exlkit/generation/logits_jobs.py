@@ -54,7 +54,8 @@ class PrefillJob(Job):
     def advance(self, span: Span, logits: NDArray[np.float32], pass_time: PassTime) -> bool:
         self._take_rows(self._rows_taken, logits)
         self._rows_taken += len(logits)
-        self._is_complete = span.start + len(span.tokens) == len(self.tokens)
+        computed = span.start + len(span.tokens)
+        self._is_complete = computed == self.first_wanted == len(self.tokens)
         return self._is_complete
 
     def end(self, error: Exception | None) -> None:

@@ -2,6 +2,7 @@
 
 import random
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from exlkit.generation.bans import BanGuard, banned_automaton
 from exlkit.generation.channel import Channel
 from exlkit.generation.draft_model import ModelProposer
 from exlkit.generation.drafts import NgramProposer
-from exlkit.generation.engine import Engine
+from exlkit.generation.engine import STEP_SECONDS, Engine
 from exlkit.generation.generation_job import GenerationJob
 from exlkit.generation.jobs import PassTime
 from exlkit.generation.logits_jobs import LogitsJob, PrefillJob, ScoringJob
@@ -231,6 +232,38 @@ def test_chunks_fit_a_step_unless_passes_have_a_fixed_cost(
     engine.submit(PrefillJob([1] * 4096, rows=rows))
     drain(engine)
     assert backend.chunks == chunks
+
+
+def test_jobs_that_sample_slowly_take_turns_and_hold_up_no_other(monkeypatch):
+    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr(engine_module, "time", clock)
+
+    def costing(seconds, prompt):
+        request = Request(prompt, max_tokens=10)
+        prepare_row = request.job.prepare_row
+
+        def timed(rows, pass_time):
+            clock.now += seconds * len(rows)
+            return prepare_row(rows, pass_time)
+
+        request.job.prepare_row = timed
+        return request
+
+    engine = Engine(FakeBackend(pages=256, max_spans=64, max_tokens=64))
+    innocent = [costing(0, [1]), costing(0.002, [2])]
+    slow = [costing(0.045, [3] * (1 + number % 3)) for number in range(40)]
+    logits_job = LogitsJob([4, 5], 2, VOCAB)
+    for job in [*(request.job for request in innocent + slow), logits_job]:
+        engine.submit(job)
+    for step in range(1, 11):
+        began = clock.now
+        engine.step()
+        assert clock.now - began < STEP_SECONDS + 0.046
+        assert [len(request.read()) for request in innocent] == [step, step]
+    drain(engine)
+    for request in slow:
+        assert request.channel.result().token_ids == request.alone()
+    assert np.array_equal(logits_job.logits, [naive_logits([4]), naive_logits([4, 5])])
 
 
 def test_scoring_takes_a_bounded_number_of_rows_a_pass(monkeypatch):
