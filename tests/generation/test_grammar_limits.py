@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 from grammar_fuzz import random_grammar
-from helpers import GPTQ
+from helpers import GPTQ, run_script
 
 import exlkit
 from exlkit import RequestError
@@ -31,7 +31,7 @@ def chained_rules(length):
     [
         ({"schema": chained_schema(5000)}, "chained too deeply"),
         ({"grammar": chained_rules(9000)}, "chained too deeply"),
-        ({"grammar": chained_rules(9000) + " <|im_start|> <[5]>"}, "chained too deeply"),
+        ({"grammar": chained_rules(9000) + " <|im_start|> <[5-400]>"}, "chained too deeply"),
         ({"schema": {"$ref": "#"}}, "no text can satisfy it"),
         ({"grammar": "root ::= " + "(" * 5000}, "cannot be enforced"),
         ({"regex": "a" * 2_000_000}, "over 2,000,000 characters"),
@@ -101,6 +101,20 @@ def test_a_grammars_thread_ends_with_its_replies():
     gc.collect()
     thread.join(30)
     assert not thread.is_alive()
+
+
+FORK_AND_EXIT = """
+import os, sys, exlkit
+model = exlkit.load(sys.argv[1], backend="cpu", threads=1)
+model.generate("x", choices="a")
+if os.fork() == 0:
+    sys.exit()
+print(os.wait()[1], model.generate("x", choices="b").text)
+"""
+
+
+def test_a_forked_child_exits_without_disturbing_the_trial_process():
+    assert run_script("-c", FORK_AND_EXIT, GPTQ) == "0 b\n"
 
 
 @pytest.mark.parametrize(

@@ -76,9 +76,12 @@ class Grammars:
         for outlines_only in (False, True):
             lark = reply_format.grammar(LarkWriter(self._table, outlines_only=outlines_only))
             try:
-                return self._compile("reply", [lark, parts])
+                grammar = self._compile("reply", [lark, parts])
             except RequestError as error:
                 problem = _brief(str(error))
+            else:
+                grammar.answer = answer
+                return grammar
         raise RequestError(f"The tools' schemas cannot be enforced: {problem}")
 
     def _compile(self, kind: str, value: object) -> "_Grammar":
@@ -99,6 +102,8 @@ class _Grammar:
 
     def __init__(self, tokenizer: LLTokenizer, source: str, *, allows_warnings: bool) -> None:
         self.source = source
+        # The grammar within this one. Keeping it alive spares the next reply its compilation.
+        self.answer: _Grammar | None = None
         self.thread = GrammarThread()
         new_matcher = partial(_new_matcher, tokenizer, source, allows_warnings)
         self.matcher = self.thread.submit(new_matcher).result()

@@ -83,5 +83,6 @@ class _Process:
 
 
 def _end(child: "subprocess.Popen[bytes]") -> None:
-    child.kill()
-    child.communicate()
+    # Leaving the block closes the pipes unread. After a fork they still serve the parent.
+    with suppress(OSError), child:
+        child.kill()

@@ -34,8 +34,8 @@ _GBNF_ELEMENT = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _GBNF_ESCAPE = r"\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)"
-# More than any model has, so that a grammar may name any token by its id.
-_ANY_VOCAB_SIZE = 1 << 19
+_FIRST_SPECIAL = 256  # in the stand-in vocabulary, after the bytes
+_TOKEN_IDS = re.compile(r"<\[[0-9^*,-]+\]>")
 
 
 def translate(option: str, value: Any) -> str:
@@ -114,19 +114,29 @@ def _respell_character(match: re.Match[str]) -> str:
     return f"\\x{code:02x}" if code < 128 else chr(code)
 
 
+def _renumber_tokens(source: str) -> tuple[str, int]:
+    """Give the tokens that a source names by id low ids, in order, and count them."""
+    spelled_ids = re.findall("[0-9]+", " ".join(_TOKEN_IDS.findall(source)))
+    ranks = {token: rank for rank, token in enumerate(sorted(set(map(int, spelled_ids))))}
+
+    def renumber(ids: re.Match[str]) -> str:
+        return re.sub("[0-9]+", lambda token: str(_FIRST_SPECIAL + ranks[int(token[0])]), ids[0])
+
+    return _TOKEN_IDS.sub(renumber, source), len(ranks)
+
+
 class _ByteVocabulary:
     """A stand-in for a model's tokens: the bytes, and any special token that the source names."""
 
     bos_token_id = None
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, numbered_tokens: int) -> None:
         names = sorted(set(re.findall(r"<[^<>\s]+>", source)))
         self.tokens = [bytes([byte]) for byte in range(256)]
-        self.tokens += [name.encode() for name in ["<eos>", *names]]
-        self.eos_token_id = 256
-        self.special_token_ids = list(range(256, len(self.tokens)))
-        if "<[" in source:
-            self.tokens += [b""] * _ANY_VOCAB_SIZE
+        self.tokens += [f"<{number}>".encode() for number in range(numbered_tokens)]
+        self.tokens += [name.encode() for name in [*names, "<eos>"]]
+        self.eos_token_id = len(self.tokens) - 1
+        self.special_token_ids = list(range(_FIRST_SPECIAL, len(self.tokens)))
 
     def __call__(self, text: bytes | str) -> list[int]:
         return list(text.encode() if isinstance(text, str) else text)
@@ -136,8 +146,10 @@ def _answer(request: str) -> dict[str, str]:
     try:
         source = translate(*json.loads(request))
         # Only survival counts. Errors are reported by the parent, which has the real tokens.
-        tokenizer = LLTokenizer(TokenizerWrapper(_ByteVocabulary(source)), slices=[])
-        LLMatcher(tokenizer, source, log_level=0).compute_bitmask()
+        trial_source, numbered_tokens = _renumber_tokens(source)
+        vocabulary = _ByteVocabulary(trial_source, numbered_tokens)
+        tokenizer = LLTokenizer(TokenizerWrapper(vocabulary), slices=[])
+        LLMatcher(tokenizer, trial_source, log_level=0).compute_bitmask()
     except Exception as error:  # the GBNF converter raises plain Exception
         return {"error": str(error) or type(error).__name__}
     return {"source": source}
