@@ -166,7 +166,8 @@ def test_up_to_torch_2_13_a_lock_file_means_a_build(system_home, monkeypatch, ca
     lock.touch()
     prepare()
     assert "Waiting for another build" in caplog.text
-    os.utime(lock, (0, time.time() - 3600))
+    for path in lock.parent.iterdir():
+        os.utime(path, (0, time.time() - 3600))
     with pytest.raises(BackendError, match=f"60 minutes ago.*Delete {lock}"):
         prepare()
 
