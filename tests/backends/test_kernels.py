@@ -141,8 +141,11 @@ def run(program, output, rows, adapters=None):
     return program.run(np.asarray(rows, np.float32), spans)
 
 
-def attend(runtime, rows, heads, kv_heads, dim, chunk=400, bits=16, **options):
-    """Runs attention alone. Rows are queries, keys and values side by side."""
+def attend(runtime, queries, keys, values, chunk=400, bits=16, **options):
+    """Runs attention alone, on arrays of [token, head, dim]."""
+    count, heads, dim = queries.shape
+    kv_heads = keys.shape[1]
+    rows = np.concatenate([queries, keys, values], axis=1, dtype=np.float32).reshape(count, -1)
     program = _native.Program(runtime, 400, 8, 1, heads, kv_heads, dim, bits)
     widths = [heads * dim, kv_heads * dim, kv_heads * dim]
     source, *parts, target = map(program.add_buffer, [sum(widths), *widths, heads * dim])
@@ -164,11 +167,39 @@ def attend(runtime, rows, heads, kv_heads, dim, chunk=400, bits=16, **options):
     return np.concatenate(results)
 
 
-def as_cached(values, bits):
+def hadamard(dim):
+    """The orthogonal matrix by which keys are turned before they are rounded to 8 bits."""
+    matrix = np.ones((1, 1))
+    while dim % (2 * len(matrix)) == 0:
+        matrix = np.kron([[1, 1], [1, -1]], matrix) / np.sqrt(2)
+    return np.kron(np.eye(dim // len(matrix)), matrix)
+
+
+def rounded(values):
+    steps = np.abs(values).max(axis=-1, keepdims=True) / 127
+    return np.rint(values / steps) * steps
+
+
+def as_cached(keys, values, bits):
+    """The nearest keys and values that the cache holds exactly."""
     if bits == 16:
-        return values.astype(np.float16)
-    peaks = np.abs(values).max(axis=-1, keepdims=True)
-    return np.rint(values * (127 / peaks)) * (peaks / 127)
+        return keys.astype(np.float16), values.astype(np.float16)
+    turn = hadamard(keys.shape[-1])
+    return rounded(keys @ turn) @ turn.T, rounded(values)
+
+
+def attention_of(queries, keys, values, window=0, cap=0):
+    """The arguments are [token, head, dim], and the result is [token, head * dim]."""
+    count, heads, dim = queries.shape
+    keys, values = (np.repeat(part, heads // part.shape[1], axis=1) for part in (keys, values))
+    scores = queries.transpose(1, 0, 2) @ keys.transpose(1, 2, 0) / np.sqrt(dim)
+    if cap:
+        scores = cap * np.tanh(scores / cap)
+    behind = np.subtract.outer(range(count), range(count))
+    scores[:, (behind < 0) | (behind >= (window or count))] = -np.inf
+    weights = np.exp(scores - scores.max(axis=2, keepdims=True))
+    mixed = weights / weights.sum(axis=2, keepdims=True) @ values.transpose(1, 0, 2)
+    return mixed.transpose(1, 0, 2).reshape(count, -1)
 
 
 @pytest.mark.parametrize("bits", [16, 8])
@@ -184,27 +215,23 @@ def as_cached(values, bits):
     ],
 )
 def test_attention(runtime, heads, kv_heads, dim, window, cap, size, bits):
-    count = 300
-    rows = np.random.default_rng(0).normal(0, size, (count, (heads + 2 * kv_heads) * dim))
-    rows = rows.astype(np.float32)
-    queries = rows[:, : heads * dim].reshape(count, heads, dim).astype(np.float64)
-    cached = as_cached(rows[:, heads * dim :].reshape(count, 2, kv_heads, dim), bits)
-    keys, values = np.repeat(cached, heads // kv_heads, axis=2).transpose(1, 2, 0, 3)
-    scores = queries.transpose(1, 0, 2) @ keys.transpose(0, 2, 1) / np.sqrt(dim)
-    if cap:
-        scores = cap * np.tanh(scores / cap)
-    behind = np.subtract.outer(range(count), range(count))
-    scores[:, (behind < 0) | (behind >= (window or count))] = -np.inf
-    weights = np.exp(scores - scores.max(axis=2, keepdims=True))
-    wanted = (weights / weights.sum(axis=2, keepdims=True) @ values).transpose(1, 0, 2)
-
-    shape = (rows, heads, kv_heads, dim)
+    rng = np.random.default_rng(0)
+    queries = rng.normal(0, size, (300, heads, dim))
+    parts = queries, *as_cached(*rng.normal(0, size, (2, 300, kv_heads, dim)), bits)
     options = {"bits": bits, "window": window, "soft_cap": cap}
-    found = attend(runtime, *shape, **options)
-    assert relative_error(found, wanted.reshape(count, -1)) < 1e-4
+    found = attend(runtime, *parts, **options)
+    assert relative_error(found, attention_of(*parts, window, cap)) < 1e-4
     # Single tokens have their contexts split among the threads.
     for chunk in (1, 37):
-        assert np.array_equal(found, attend(runtime, *shape, chunk, **options))
+        assert np.array_equal(found, attend(runtime, *parts, chunk, **options))
+
+
+def test_a_huge_channel_of_the_keys_does_not_flatten_the_rest_at_8_bits(runtime):
+    queries, keys, values = np.random.default_rng(0).normal(size=(3, 100, 1, 128))
+    keys[..., 5] += 100
+    wanted = attention_of(queries, keys, values)
+    plain_error = relative_error(attention_of(queries, rounded(keys), values), wanted)
+    assert relative_error(attend(runtime, queries, keys, values, bits=8), wanted) < plain_error / 5
 
 
 @pytest.mark.parametrize("centered", [False, True])

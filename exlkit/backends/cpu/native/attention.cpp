@@ -12,6 +12,22 @@ constexpr int kTasksPerThread = 8;
 // Past this many floats of chunk results, a pass has enough long tasks to leave the rest whole.
 constexpr size_t kMaxPartFloats = 16 << 20;
 
+// Multiplies a head by a Hadamard matrix, in pieces of `size`, which is a power of two. Doing so to
+// both a query and a key multiplies their product by `size` and changes nothing else, but it
+// spreads the few huge values of a key over all of it, so that 8 bits lose less.
+void spread(float* head, int dim, int size, float factor) {
+    for (int step = 1; step < size; step *= 2) {
+        for (float* low = head; low < head + dim; low += 2 * step) {
+            for (int i = 0; i < step; ++i) {
+                const float a = low[i], b = low[i + step];
+                low[i] = a + b;
+                low[i + step] = a - b;
+            }
+        }
+    }
+    for (int i = 0; i < dim; ++i) head[i] *= factor;
+}
+
 }  // namespace
 
 Attention::Attention(Runtime& runtime, Shape shape)
@@ -148,6 +164,13 @@ void Attention::store(const AttentionLayer& layer, Rows queries, Rows keys, Rows
             kernels.rotate(key, turns, rope.pairs(), rope.interleaved);
             for (int head = kv_head * sharing; head < (kv_head + 1) * sharing; ++head) {
                 kernels.rotate(queries[row] + head * dim, turns, rope.pairs(), rope.interleaved);
+            }
+        }
+        if (cache_.bits == 8) {
+            const int size = dim & -dim;  // the largest power of two that divides it
+            spread(key, dim, size, 1);
+            for (int head = kv_head * sharing; head < (kv_head + 1) * sharing; ++head) {
+                spread(queries[row] + head * dim, dim, size, 1.0f / float(size));
             }
         }
         const Slot slot = slots_[row];

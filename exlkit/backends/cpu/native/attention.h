@@ -37,7 +37,7 @@ public:
 
     // Checks the spans and prepares what all layers share. They must outlive the pass.
     void begin(const std::vector<Span>& spans, Positions positions);
-    // Rotates queries and keys in place.
+    // Overwrites the queries and the keys.
     void run(const AttentionLayer& layer, Rows queries, Rows keys, Rows values, Rows output);
     // Copies the first `count` positions of a page.
     void copy(int source, int target, int count);

@@ -1,13 +1,22 @@
 // What compilers spell differently.
 #pragma once
 
-#ifdef _MSC_VER
+#if defined(EXLKIT_PORTABLE) || defined(EXLKIT_EMULATED)
+// Primitives that are loops would take minutes to compile if they were all inlined and unrolled.
+#define EXLKIT_INLINE inline
+#define EXLKIT_NOINLINE
+#define EXLKIT_UNROLL
+#elif defined(_MSC_VER)
 #define EXLKIT_INLINE __forceinline
 #define EXLKIT_NOINLINE __declspec(noinline)
 #define EXLKIT_UNROLL
 #else
 #define EXLKIT_INLINE inline __attribute__((always_inline))
+#ifdef __clang__
 #define EXLKIT_NOINLINE __attribute__((noinline))
+#else
+#define EXLKIT_NOINLINE __attribute__((noinline, noclone))
+#endif
 #define EXLKIT_UNROLL _Pragma("GCC unroll 16")
 #endif
 

@@ -109,26 +109,39 @@ void write_output(Softmax softmax, const QueryGroup& group, int dim, Rows output
     }
 }
 
-// Turns a row's `count` scores into weights, of which [first, end) are visible.
-EXLKIT_INLINE void weigh(float* scores, int count, int first, int end, float& peak, float& total) {
-    if (first >= end) {
-        std::memset(scores, 0, sizeof(float) * count);
-        total = 0;
-        return;
-    }
-    for (int i = 0; i < first; ++i) scores[i] = kMasked;
-    for (int i = end; i < count; ++i) scores[i] = kMasked;
-    Floats peaks = load(scores);
-    for (int i = kLanes; i < count; i += kLanes) peaks = larger(peaks, load(scores + i));
-    const float highest = max_lane(peaks);
+// Scores are weighed this many vectors at a time.
+constexpr int kWeighedVectors = 4;
+constexpr int kWeighedScores = kWeighedVectors * kLanes;
+static_assert(kChunkSize % kWeighedScores == 0);
+
+// Masks all but [first, end) of a row's `count` scores, and returns the highest that is left.
+EXLKIT_INLINE float mask_scores(float* scores, int count, int first, int end) {
+    for (int i = 0; i < std::min(first, count); ++i) scores[i] = kMasked;
+    for (int i = std::max(end, 0); i < count; ++i) scores[i] = kMasked;
+    Floats peaks = splat(kMasked);
+    for (int i = 0; i < count; i += kStrip)
+        peaks = larger(peaks, larger(load(scores + i), load(scores + i + kLanes)));
+    return max_lane(peaks);
+}
+
+// Turns a row's scores into weights, and returns their sum.
+EXLKIT_INLINE float weigh(float* scores, int count, float peak) {
+    // A row that sees nothing has no peak, and must get weights of 0 and not NaN.
+    const Floats highest = splat(peak == kMasked ? 0 : peak);
     Floats sum = splat(0);
-    for (int i = 0; i < count; i += kLanes) {
-        const Floats weights = exponential(subtract(load(scores + i), splat(highest)));
-        store(scores + i, weights);
-        sum = add(sum, weights);
+    for (float* part = scores; part < scores + count; part += kWeighedScores) {
+        Floats weights[kWeighedVectors];
+        EXLKIT_UNROLL
+        for (int i = 0; i < kWeighedVectors; ++i)
+            weights[i] = subtract(load(part + i * kLanes), highest);
+        exponentiate(weights);
+        EXLKIT_UNROLL
+        for (int i = 0; i < kWeighedVectors; ++i) {
+            store(part + i * kLanes, weights[i]);
+            sum = add(sum, weights[i]);
+        }
     }
-    peak = highest;
-    total = sum_lanes(sum);
+    return sum_lanes(sum);
 }
 
 EXLKIT_INLINE void scale_columns(Rows scores, int rows, const float* scales, int count) {
@@ -183,16 +196,18 @@ void attend_chunk(const Context<T>& context, int chunk, Rows queries, Rows score
             scale_columns(scores.from(0, start), rows, page.key_scales, slots);
     }
 
-    const int count = round_up(filled, kLanes);
+    const int count = round_up(filled, kWeighedScores);
     for (int token = 0, row = 0; token < group.tokens; ++token) {
         const int position = group.position + token;
-        const int first = std::max(context.layer.first_visible(position) - base, 0);
-        const int end = std::min(position + 1 - base, filled);
+        const int first = context.layer.first_visible(position) - base;
+        const int end = position + 1 - base;
         for (int head = 0; head < group.heads; ++head, ++row) {
             if (context.layer.soft_cap > 0) soft_cap(scores[row], count, context.layer.soft_cap);
-            weigh(scores[row], count, first, end, result.peak(row), result.total(row));
+            result.peak(row) = mask_scores(scores[row], count, first, end);
         }
     }
+    for (int row = 0; row < rows; ++row)
+        result.total(row) = weigh(scores[row], count, result.peak(row));
 
     for (int start = 0; start < filled; start += kPageSize) {
         const HeadPage<T> page = context.page_at(base + start);

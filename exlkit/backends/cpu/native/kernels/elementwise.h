@@ -4,17 +4,34 @@
 namespace exlkit {
 namespace {
 
-// Within 3e-7 of exp(x) over the normal range, and exactly 0 at -88 and below, which masking uses.
-EXLKIT_INLINE Floats exponential(Floats x) {
-    x = clamp(x, -88.0f, 88.0f);
-    const Floats n = round_even(mul(x, splat(1.44269504f)));
-    // ln 2 in two parts, the first short enough that n times it is exact.
-    const Floats r = mul_add(n, splat(2.12194440e-4f), mul_add(n, splat(-0.693359375f), x));
-    Floats series = splat(1.0f / 720);
-    for (const float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
-        series = mul_add(series, r, splat(term));
+// Replaces each x with exp(x), to within 3e-7 over the normal range. It is exactly 0 at -88 and
+// below, which masking uses. Each step waits for the last, so several vectors go side by side.
+template <int Count>
+EXLKIT_INLINE void exponentiate(Floats (&x)[Count]) {
+    Floats powers[Count], series[Count];
+    EXLKIT_UNROLL
+    for (int i = 0; i < Count; ++i) {
+        x[i] = clamp(x[i], -88.0f, 88.0f);
+        const Floats n = round_even(mul(x[i], splat(1.44269504f)));
+        // ln 2 in two parts, the first short enough that n times it is exact.
+        x[i] = mul_add(n, splat(2.12194440e-4f), mul_add(n, splat(-0.693359375f), x[i]));
+        powers[i] = power_of_two(n);
+        series[i] = splat(1.0f / 720);
     }
-    return mul(series, power_of_two(n));
+    constexpr float kTerms[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+    EXLKIT_UNROLL
+    for (const float term : kTerms) {
+        EXLKIT_UNROLL
+        for (int i = 0; i < Count; ++i) series[i] = mul_add(series[i], x[i], splat(term));
+    }
+    EXLKIT_UNROLL
+    for (int i = 0; i < Count; ++i) x[i] = mul(series[i], powers[i]);
+}
+
+EXLKIT_INLINE Floats exponential(Floats x) {
+    Floats alone[] = {x};
+    exponentiate(alone);
+    return alone[0];
 }
 
 // Both activations are x * sigmoid(f(x)), since (1 + tanh(y)) / 2 is sigmoid(2y).

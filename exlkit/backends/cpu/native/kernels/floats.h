@@ -12,6 +12,19 @@ struct FloatStrip {
     ptrdiff_t ahead;  // how far past each read to prefetch, in bytes
 };
 
+// Adds input k of each row, times its weights, to both halves of that row's sums.
+template <int TileRows, class T>
+EXLKIT_INLINE void add_input(const T* weights, const float* (&rows)[TileRows], ptrdiff_t k,
+                             Floats (&low)[TileRows], Floats (&high)[TileRows]) {
+    const Floats low_weights = load(weights), high_weights = load(weights + kLanes);
+    EXLKIT_UNROLL
+    for (int row = 0; row < TileRows; ++row) {
+        const Floats x = splat(rows[row][k]);
+        low[row] = mul_add(low_weights, x, low[row]);
+        high[row] = mul_add(high_weights, x, high[row]);
+    }
+}
+
 template <int TileRows, class T>
 EXLKIT_INLINE void multiply_tile(FloatStrip<T> strip, InputRows input, Rows output,
                                  bool accumulate) {
@@ -23,17 +36,16 @@ EXLKIT_INLINE void multiply_tile(FloatStrip<T> strip, InputRows input, Rows outp
         low[row] = accumulate ? load(output[row]) : splat(0);
         high[row] = accumulate ? load(output[row] + kLanes) : splat(0);
     }
-    const T* weights = strip.values;
-    for (int k = 0; k < strip.depth; ++k, weights += kStrip) {
-        prefetch(weights, strip.ahead);
-        const Floats low_weights = load(weights), high_weights = load(weights + kLanes);
-        EXLKIT_UNROLL
-        for (int row = 0; row < TileRows; ++row) {
-            const Floats x = splat(rows[row][k]);
-            low[row] = mul_add(low_weights, x, low[row]);
-            high[row] = mul_add(high_weights, x, high[row]);
-        }
+    // Two inputs a turn halve the cost of the loop and of the prefetches.
+    ptrdiff_t k = 0;
+    for (; k + 2 <= strip.depth; k += 2) {
+        const T* weights = strip.values + k * kStrip;
+        for (size_t line = 0; line < 2 * kStrip * sizeof(T); line += kCacheLine)
+            prefetch(weights, strip.ahead + line);
+        add_input(weights, rows, k, low, high);
+        add_input(weights + kStrip, rows, k + 1, low, high);
     }
+    if (k < strip.depth) add_input(strip.values + k * kStrip, rows, k, low, high);
     EXLKIT_UNROLL
     for (int row = 0; row < TileRows; ++row) {
         store(output[row], low[row]);
