@@ -18,7 +18,7 @@ GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 # The large packages are installed uncompiled, so Python must cache the few modules that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-cpu test-hub test-standin kernel-check kernel-check-quick lint bench sanitize sanitized-build fuzz neon-check wheel-check floors-check cuda-build-check gpu-check gpu-check-tests gpu-check-speed clean
+.PHONY: run test test-cpu test-hub test-standin kernel-check kernel-check-quick lint bench sanitize sanitized-build fuzz neon-check avx-check wheel-check floors-check cuda-build-check gpu-check gpu-check-tests gpu-check-speed clean
 
 run: $(VENV)/.installed $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),$(VENV)/.cuda)
 	@$(BIN)/exlkit generate $(ARGS) "$(PROMPT)"
@@ -53,6 +53,7 @@ kernel-check-quick: $(VENV)/.dev $(VENV)/.installed
 lint: $(VENV)/.dev $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(SOURCES) $(HEADERS) tests/native/*.*
 	$(BIN)/mypy
 
 bench: $(VENV)/.installed
@@ -77,13 +78,36 @@ build/sanitize/%.o: $(NATIVE)/%.cpp $(BUILD_INPUTS)
 	mkdir -p $(@D)
 	$(CXX) $(CXXFLAGS) $(SANITIZERS) -O1 -g -fPIC -fvisibility=hidden $$($(BIN)/python -m pybind11 --includes) -c $< -o $@
 
-# Needs Debian's g++-aarch64-linux-gnu and qemu-user. The second processor has no dot products.
-neon-check:
-	mkdir -p build
-	aarch64-linux-gnu-g++ $(CXXFLAGS) -O3 -static -pthread -I$(NATIVE) tests/native/check_kernels.cpp \
-		$(filter-out %/bindings.cpp,$(SOURCES)) -o build/check_kernels
-	qemu-aarch64 -cpu neoverse-n1 build/check_kernels neon
-	qemu-aarch64 -cpu cortex-a53 build/check_kernels portable
+# The kernels that this machine may be unable to run, against the portable ones. These need Debian's
+# g++-aarch64-linux-gnu, qemu-user and libsimde-dev.
+CHECK_SOURCES := tests/native/check_kernels.cpp $(filter-out %/bindings.cpp %/sampler.cpp,$(SOURCES))
+WIDE_SOURCES := $(filter $(NATIVE)/isa/avx512% $(NATIVE)/isa/avx_%,$(SOURCES))
+# The instruction sets are optimised as in the extension. The rest is built as quickly as possible.
+CHECK_FLAGS = $(CXXFLAGS) -I$(NATIVE) $(if $(findstring /isa/,$<),-O3,-O1)
+
+# The second processor has no dot products.
+neon-check: build/arm/check_kernels
+	qemu-aarch64 -cpu neoverse-n1 $< neon
+	qemu-aarch64 -cpu cortex-a53 $< portable
+
+# qemu has neither AVX-512 nor VNNI, so those kernels are built on intrinsics written in C++.
+avx-check: build/emulated/check_kernels
+	$< avx512-vnni avx512 avx-vnni
+
+build/arm/check_kernels: $(CHECK_SOURCES:%.cpp=build/arm/%.o)
+	aarch64-linux-gnu-g++ -static -pthread $^ -o $@
+
+build/emulated/check_kernels: $(CHECK_SOURCES:%.cpp=build/emulated/%.o)
+	$(CXX) -pthread $^ -o $@
+
+build/arm/%.o: %.cpp $(HEADERS)
+	@mkdir -p $(@D)
+	aarch64-linux-gnu-g++ $(CHECK_FLAGS) -c $< -o $@
+
+$(WIDE_SOURCES:%.cpp=build/emulated/%.o): EMULATION := -include tests/native/emulated_x86.h -Wno-psabi
+build/emulated/%.o: %.cpp $(HEADERS) tests/native/emulated_x86.h
+	@mkdir -p $(@D)
+	$(CXX) $(CXXFLAGS) -I$(NATIVE) -O1 $(EMULATION) -c $< -o $@
 
 wheel-check:
 	PYTHON=$(PYTHON) sh tests/check_wheel.sh

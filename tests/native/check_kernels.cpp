@@ -1,7 +1,8 @@
-// The best kernels against the portable ones, for processors that can only be emulated, with no
-// Python. tests/test_kernels.py holds the portable ones against NumPy.
+// Kernels against the portable ones, for processors that can only be emulated, with no Python.
+// tests/backends/test_kernels.py holds the portable ones against NumPy.
 //
-//   check_kernels NAME    fails unless NAME is the instruction set that is chosen
+//   check_kernels NAME...    fails unless these are the first instruction sets on offer, in order
+#include <chrono>
 #include <cstdio>
 #include <numeric>
 #include <random>
@@ -36,29 +37,35 @@ Values normal(std::mt19937& random, size_t count, float spread = 1) {
     return values;
 }
 
+// The result has no padding, since that differs between instruction sets.
 Values multiply(Runtime& runtime, const Matrix& matrix, Values input) {
-    const size_t rows = input.size() / matrix.inputs, stride = matrix.strips() * kStrip;
-    Values output(rows * stride);
-    runtime.multiply({input.data(), size_t(matrix.inputs)}, int(rows),
-                     {{&matrix, {output.data(), stride}}}, false);
-    return output;
+    const int rows = int(input.size()) / matrix.inputs;
+    Values padded(rows * padded_stride(matrix.outputs)), result;
+    const Rows source{input.data(), size_t(matrix.inputs)},
+        target{padded.data(), padded_stride(matrix.outputs)};
+    runtime.multiply({{{source}, rows, nullptr, &matrix, target}});
+    for (int row = 0; row < rows; ++row)
+        result.insert(result.end(), target[row], target[row] + matrix.outputs);
+    return result;
 }
 
-void compare(Runtime& best, Runtime& portable, const Matrix& matrix, const Values& input,
-             int trial) {
-    const Values found = multiply(best, matrix, input);
-    check(close(found, multiply(portable, matrix, input), 1e-5), "matmul against portable", trial);
-    const Values alone =
-        multiply(best, matrix, Values(input.begin(), input.begin() + matrix.inputs));
-    check(std::equal(alone.begin(), alone.end(), found.begin()), "a row alone and in a batch",
+// pack(runtime) gives the matrix in that runtime's layout.
+template <class Pack>
+void compare(Runtime& tested, Runtime& portable, const Pack& pack, const Values& input, int trial) {
+    const Matrix matrix = pack(tested);
+    const Values found = multiply(tested, matrix, input);
+    check(close(found, multiply(portable, pack(portable), input), 1e-5), "matmul against portable",
+          trial);
+    const Values alone = multiply(tested, matrix, Values(input.end() - matrix.inputs, input.end()));
+    check(std::equal(alone.rbegin(), alone.rend(), found.rbegin()), "a row alone and in a batch",
           trial);
 }
 
 // Trials take turns at random codes, all-zero codes and all-one codes, the last two with
 // activations at the ends of their range.
-void check_quantized(Runtime& best, Runtime& portable, int trial) {
+void check_quantized(Runtime& tested, Runtime& portable, int trial) {
     std::mt19937 random(trial);
-    const int widths[] = {2, 3, 4, 5, 6, 8}, lengths[] = {1, 31, 32, 33, 64, 128};
+    const int widths[] = {2, 3, 4, 5, 6, 8}, lengths[] = {1, 31, 32, 64, 128, 200};
     const int groups = 1 + random() % 6, columns = 8 + random() % 60, extreme = trial % 3;
     std::vector<int32_t> bits, sizes;
     std::vector<int64_t> offsets;
@@ -95,14 +102,14 @@ void check_quantized(Runtime& best, Runtime& portable, int trial) {
     Values input = normal(random, positions * (1 + random() % 40));
     if (extreme) std::fill(input.begin(), input.end(), trial % 4 < 2 ? 1.0f : -1.0f);
     if (!extreme) input[random() % positions] = 1000;
-    const Matrix matrix = pack_quantized(best, source, columns);
-    compare(best, portable, matrix, input, trial);
+    const auto pack = [&](Runtime& runtime) { return pack_quantized(runtime, source, columns); };
+    compare(tested, portable, pack, input, trial);
     input[0] = trial % 2 ? NAN : INFINITY;
-    check(std::isnan(multiply(best, matrix, input)[0]),
+    check(std::isnan(multiply(tested, pack(tested), input)[0]),
           "a value that is not finite reaches the output", trial);
 }
 
-void check_floats(Runtime& best, Runtime& portable, int trial) {
+void check_floats(Runtime& tested, Runtime& portable, int trial) {
     std::mt19937 random(trial);
     const int outputs = 8 + random() % 60, inputs = 8 + random() % 60;
     const Values singles = normal(random, outputs * inputs),
@@ -117,54 +124,107 @@ void check_floats(Runtime& best, Runtime& portable, int trial) {
          {FloatSource{Storage::kFloat, outputs, inputs, singles.data()},
           FloatSource{Storage::kHalf, outputs, inputs, halves.data()},
           FloatSource{Storage::kBFloat, outputs, inputs, truncated.data()}}) {
-        compare(best, portable, pack_floats(best, source), input, trial);
-        compare(best, portable, pack_floats_as_int8(best, source), input, trial);
+        for (const auto pack : {pack_floats, pack_floats_as_int8}) {
+            compare(
+                tested, portable, [&](Runtime& runtime) { return pack(runtime, source); }, input,
+                trial);
+        }
     }
 }
 
-// A norm, attention with RoPE, and the activation, over 150 tokens in chunks.
+// Every operation of a layer, over 150 tokens in chunks. The keys and values are picked from the
+// input, so that all instruction sets cache exactly the same, and only the queries are normalised.
 Values run_layer(const std::string& isa, int trial, int chunk) {
     std::mt19937 random(trial);
     const auto runtime = std::make_shared<Runtime>(2, isa);
-    const int dims[] = {6, 24, 64}, dim = dims[trial % 3], heads = 1 + trial, width = heads * dim,
+    const int dims[] = {6, 40, 64}, dim = dims[trial % 3], heads = 1 + trial, width = heads * dim,
               tokens = 150;
-    Program program(runtime, Attention({3, 1, heads, 1, dim}, {1.0, 0.1}, 1.1), tokens);
+    const bool is_odd = trial % 2 == 1;
+    const auto pack = [&](int outputs, const Values& weights) {
+        return std::make_shared<Matrix>(pack_floats(
+            *runtime, {Storage::kFloat, outputs, int(weights.size()) / outputs, weights.data()}));
+    };
+    const auto random_matrix = [&](int outputs, int inputs) {
+        return pack(outputs, normal(random, outputs * inputs, 0.2f));
+    };
+
+    Program program(runtime, {3, 1, heads, 1, dim, trial < 4 ? 16 : 8}, tokens);
     const int input = program.add_buffer(width), queries = program.add_buffer(width);
     const int keys = program.add_buffer(dim), values = program.add_buffer(dim),
               output = program.add_buffer(width);
-    program.add_rms_norm(input, queries, normal(random, dim, 1 + 3 * trial), 1e-5f);
+    program.add_norm(input, queries, {dim, 1e-5f, is_odd, false},
+                     normal(random, dim, 1 + 3 * trial), normal(random, dim));
     for (const int target : {keys, values}) {
-        Values weights(dim * width);  // one 1 a row, so that both sides cache exactly the same
+        Values weights(dim * width);
         for (int row = 0; row < dim; ++row) weights[row * width + random() % width] = 1;
-        const Matrix matrix = pack_floats(*runtime, {Storage::kFloat, dim, width, weights.data()});
-        program.add_linear(input, {{std::make_shared<Matrix>(matrix), target}}, false);
+        program.add_linear(input, {{pack(dim, weights), target}}, 1, false);
     }
-    program.add_attention(0, trial % 2 ? 70 : 0, queries, keys, values, output);
-    program.add_gated_silu(output, queries);
-    program.add_keep_wanted({output});
+    const int rope = program.add_rope({1.0, 0.1}, 1.1, is_odd);
+    const AttentionLayer attention{0, is_odd ? 70 : 0, rope, 0.2f, trial % 3 == 0 ? 5.0f : 0.0f};
+    program.add_attention(attention, queries, keys, values, output);
+
+    ExpertLayer mixture{random_matrix(3, width), {}, 2, is_odd, nullptr};
+    for (const Activation activation :
+         {Activation::kSilu, Activation::kGeluTanh, Activation::kSilu}) {
+        mixture.experts.push_back({random_matrix(20, width), random_matrix(20, width),
+                                   random_matrix(width, 20), activation});
+    }
+    mixture.experts[0].up->updates = {{random_matrix(5, width), random_matrix(20, 5), 0.5f}};
+    program.add_experts(input, output, mixture, 0.5f);
+    program.add_soft_cap(output, 30);
+    program.set_output(output);
+
     const Values rows = normal(random, tokens * width);
     Values result(rows.size());
     for (int start = 0; start < tokens; start += chunk) {
-        program.run(&rows[start * width], {{chunk, start, chunk, {2, 0, 1}}}, nullptr,
+        program.run(&rows[start * width], {{chunk, start, chunk, {2, 0, 1}, 0}}, {},
                     &result[start * width]);
     }
     return result;
 }
 
-}  // namespace
+// One thread is held up in its first task until the other has done all the rest, most of which
+// started in the share of the one that is held up.
+void check_uneven_sharing(int slow_thread) {
+    constexpr int kTasks = 100;
+    ThreadPool pool(2);
+    std::atomic<int> runs[kTasks] = {}, tasks_of[2] = {};
+    pool.run(kTasks, [&](int task, int thread) {
+        ++runs[task];
+        ++tasks_of[thread];
+        const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(20);
+        while (thread == slow_thread && tasks_of[0] + tasks_of[1] < kTasks &&
+               std::chrono::steady_clock::now() < deadline) {
+            std::this_thread::yield();
+        }
+    });
+    check(std::count(runs, runs + kTasks, 1) == kTasks, "each task runs once", slow_thread);
+    check(tasks_of[slow_thread] <= 1, "a slow thread leaves its share to a fast one", slow_thread);
+}
 
-int main(int count, char** arguments) {
-    const std::string isa = available_kernels().front()->name;
-    check(count == 2 && isa == arguments[1], "the expected instruction set is chosen", 0);
-    Runtime best(3, isa), portable(1, "portable");
-    for (int trial = 0; trial < 180; ++trial) check_quantized(best, portable, trial);
-    for (int trial = 0; trial < 14; ++trial) check_floats(best, portable, trial);
+void check_instruction_set(const std::string& isa) {
+    Runtime tested(2, isa), portable(1, "portable");
+    for (int trial = 0; trial < 180; ++trial) check_quantized(tested, portable, trial);
+    for (int trial = 0; trial < 18; ++trial) check_floats(tested, portable, trial);
     for (int trial = 0; trial < 7; ++trial) {
         const Values whole = run_layer(isa, trial, 150);
         check(close(whole, run_layer("portable", trial, 150), 1e-4), "a layer against portable",
               trial);
         check(whole == run_layer(isa, trial, 1), "a layer whole and token by token", trial);
     }
-    std::printf("%s: %d passed, %d failed\n", isa.c_str(), checks - failures, failures);
+}
+
+}  // namespace
+
+int main(int count, char** arguments) {
+    const std::vector<const KernelTable*> available = available_kernels();
+    for (int slow_thread = 0; slow_thread < 2; ++slow_thread) check_uneven_sharing(slow_thread);
+    for (int index = 0; index + 1 < count; ++index) {
+        const std::string isa = arguments[index + 1];
+        const bool is_offered = size_t(index) < available.size() && isa == available[index]->name;
+        check(is_offered, "the instruction set is on offer in its place", index);
+        if (is_offered) check_instruction_set(isa);
+        std::printf("after %s: %d passed, %d failed\n", isa.c_str(), checks - failures, failures);
+    }
     return failures != 0;
 }
