@@ -19,7 +19,6 @@ _ADVICE = {
     "use_ngram_draft": _DRAFTING,
     "speculative_ngram": _DRAFTING,
     "filters": _GRAMMARS,
-    "filter_prefer_eos": _GRAMMARS,
     "embeddings": _IMAGES,
     "input_embeddings": _IMAGES,
 }
@@ -28,7 +27,8 @@ _ADVICE = {
 def refuse_arguments(arguments: Mapping[str, Any]) -> None:
     """Raise for each of these unimplemented arguments, unless its value switches it off."""
     for name, value in arguments.items():
-        if not _is_off(value):
+        # This one acts only on filters, which are refused.
+        if name != "filter_prefer_eos" and not _is_off(value):
             advice = _ADVICE.get(name, "Leave it out.")
             raise RequestError(f"exlkit does not implement {name}. {advice}")
 

@@ -171,6 +171,7 @@ def test_misuse_is_named(model):
         DynamicGenerator(model, use_ngram_draft=True)
     with pytest.raises(RequestError, match=r"filters.*schema"):
         job_for(filters=[object()])
+    job_for(filters=None, filter_prefer_eos=True)
     with pytest.raises(PromptTooLongError):
         generator.enqueue(job_for([5] * model.info.context))
     with pytest.raises(RequestError, match="holds 512"):

@@ -13,6 +13,7 @@ from exlkit import BackendError, Options, RequestError, Result, Stream
 from exlkit.backends.protocol import Limits
 from exlkit.generation import engine as engine_module
 from exlkit.generation import generation_job, scheduler
+from exlkit.generation.assembler import ReplyAssembler
 from exlkit.generation.bans import BanGuard, banned_automaton
 from exlkit.generation.channel import Channel
 from exlkit.generation.draft_model import ModelProposer
@@ -42,6 +43,7 @@ class Request:
             self.options,
             Sampler(self.options, prompt, NONE),
             Reply(StopConditions(Letters(), (), False)),
+            ReplyAssembler(None, {}),
             self.channel,
             context=context,
             ban_guard=BanGuard(banned_automaton(banned)) if banned else None,
