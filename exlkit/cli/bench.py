@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from exlkit.cli import flags
+from exlkit.cli import config_files, flags
 from exlkit.loading.settings import Settings
 from exlkit.util.errors import ExlkitError, error_context
 from exlkit.util.keywords import keyword_names
@@ -74,8 +74,8 @@ def _load_keywords(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_suite(path: Path) -> dict[str, Any]:
-    values = flags.read_toml(path, [*keyword_names(Suite), *_LOAD_KEYWORDS])
+    values = config_files.read_toml(path, [*keyword_names(Suite), *_LOAD_KEYWORDS])
     with error_context(path):
         flags.pick({"shape": None if "model" in values else "tiny"} | values, Suite)
         _load_keywords(values)
-    return flags.with_paths_beside(path, values)
+    return config_files.with_paths_beside(path, values)

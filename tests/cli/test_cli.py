@@ -8,7 +8,7 @@ import pytest
 from helpers import EXL2, EXLKIT, GPTQ, ROOT, run_cli
 
 from exlkit import Stream
-from exlkit.cli.flags import read_config
+from exlkit.cli.config_files import read_config
 from exlkit.cli.main import COMMANDS, build_parser, main
 from exlkit.cli.terminal import harmless
 from exlkit.util import progress

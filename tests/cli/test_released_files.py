@@ -9,6 +9,7 @@ from helpers import GPTQ, ROOT, read_json, run_cli
 
 from exlkit import Options
 from exlkit.cli import flags
+from exlkit.cli.config_files import read_config
 from exlkit.cli.main import COMMANDS, build_parser, main
 from exlkit.loading.settings import Settings
 
@@ -36,7 +37,7 @@ def test_every_flag_parses_to_the_same_value(command):
 
 @pytest.mark.parametrize("name", CONFIG_VALUES)
 def test_configs_give_the_same_values(name):
-    values = flags.read_config(RELEASED / "configs" / name)
+    values = read_config(RELEASED / "configs" / name)
     for cls in (Settings, Options):
         keywords = flags.pick(values, cls)
         checked = cls(**keywords)

@@ -18,7 +18,8 @@ from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
 
-from exlkit.cli.chat.slash_commands import SETTABLE_NAMES, Command
+from exlkit.cli.chat.set_command import SETTABLE_NAMES
+from exlkit.cli.chat.slash_commands import Command
 from exlkit.quantize.starter import cache_folder
 from exlkit.util.files import open_text
 

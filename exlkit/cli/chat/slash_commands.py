@@ -1,26 +1,24 @@
 """The commands that a user types in a chat, such as /save."""
 
 import base64
-import os
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from exlkit.chat.messages import image_sources
-from exlkit.cli import file_values, flags, prompts
+from exlkit.cli import prompts
 from exlkit.cli.chat.conversation import Conversation, Message
 from exlkit.cli.chat.editor import edit_text
+from exlkit.cli.chat.paths import path_argument
 from exlkit.cli.chat.session import Session
+from exlkit.cli.chat.set_command import set_value
 from exlkit.cli.chat.transcript import calls_of, count_of_messages, describe_message, text_of
-from exlkit.cli.option_values import VALUE_TYPES, read_option, read_switch
 from exlkit.cli.terminal import note, write_reply
-from exlkit.generation.options import CONSTRAINTS
 from exlkit.util.errors import ExlkitError, did_you_mean, short_repr
 from exlkit.util.files import read_bytes, read_text
 from exlkit.vision.images import open_image
-
-SETTABLE_NAMES = ["system", "system_file", "think", *VALUE_TYPES]
 
 _KEYS_HELP = """\
 Ctrl-C ends a reply, Alt-Enter starts a new line, and Tab completes a command or a path.
@@ -57,7 +55,9 @@ class SlashCommands:
             ),
             "/history": Command("", "show the conversation", self._history),
             "/reset": Command("", "forget it, but keep the system message", self._reset),
-            "/set": Command("[NAME [VALUE]]", "change, unset or list options", self._set),
+            "/set": Command(
+                "[NAME [VALUE]]", "change, unset or list options", partial(set_value, session)
+            ),
             "/file": Command("FILE", "put a file's text in the next message", self._attach_file),
             "/image": Command("FILE", "put a picture in the next message", self._attach_image),
             "/result": Command("TEXT", "answer the model's tool call", self._answer_call),
@@ -211,61 +211,14 @@ class SlashCommands:
     def _is_just_switched(self) -> bool:
         return self._session.conversation.turns is self._turns_after_switch
 
-    def _set(self, argument: str) -> None:
-        session = self._session
-        name, _, text = argument.partition(" ")
-        name = name.replace("-", "_")
-        text = text.strip()
-        if name == "system":
-            file_values.warn_if_system_names_file(text, "/set system_file")
-            session.conversation.system = text or None
-        elif name == "system_file":
-            path = _path_argument("/set system_file", text)
-            session.conversation.system = file_values.read_system_file(str(path))
-        elif name == "think":
-            self._set_thinking(text)
-        elif name in VALUE_TYPES:
-            self._set_option(name, text)
-        elif name:
-            hint = did_you_mean(name, SETTABLE_NAMES)
-            raise ExlkitError(f"There is no option named {name}. {hint}")
-        values = {"system": session.conversation.system, **session.model.info.sampling_defaults}
-        values |= session.options
-        listed = (
-            f"{key} {short_repr(value)}" for key, value in values.items() if value is not None
-        )
-        note(", ".join(listed))
-
-    def _set_option(self, name: str, text: str) -> None:
-        if text and file_values.may_name_file(VALUE_TYPES[name]):
-            text = file_values.text_or_file(VALUE_TYPES[name], text)
-        value = read_option(name, text)
-        replaced = CONSTRAINTS if name in CONSTRAINTS and value is not None else (name,)
-        options = {key: old for key, old in self._session.options.items() if key not in replaced}
-        if value is not None:
-            options[name] = value
-        prompts.check_options(self._session.model, options, {})
-        self._session.options = options
-
-    def _set_thinking(self, text: str) -> None:
-        options = dict(self._session.options)
-        variables = dict(options.pop("chat_template_kwargs", {}))
-        variables.pop(flags.THINKING_VARIABLE, None)
-        if text:
-            variables[flags.THINKING_VARIABLE] = read_switch("think", text)
-        if variables:
-            options["chat_template_kwargs"] = variables
-        prompts.warn_if_thinking_is_fixed(self._session.model, options)
-        self._session.options = options
-
     def _attach_file(self, argument: str) -> None:
-        path = _path_argument("/file", argument)
+        path = path_argument("/file", argument)
         text = prompts.checked_file_text(str(path), read_text(path))
         self._session.files.append((path.name, text))
         note(f"{path.name} ({len(text):,} characters) will go with your next message.")
 
     def _attach_image(self, argument: str) -> None:
-        path = _path_argument("/image", argument)
+        path = path_argument("/image", argument)
         if not self._session.model.info.takes_images:
             raise ExlkitError("This model reads only text.")
         image = open_image(path)
@@ -279,11 +232,11 @@ class SlashCommands:
         if not argument and conversation.path is not None:
             conversation.save(conversation.path)
         else:
-            conversation.save(_path_argument("/save", argument))
+            conversation.save(path_argument("/save", argument))
         note(f"Saved {count_of_messages(len(conversation.turns))}.")
 
     def _load(self, argument: str) -> None:
-        path = _path_argument("/load", argument)
+        path = path_argument("/load", argument)
         loaded = Conversation.load(path)
         if self._session.conversation.is_unsaved and path != self._warned_about:
             warning = "warning: This chat is unsaved, and /load drops it."
@@ -302,14 +255,3 @@ def show_where_it_stood(conversation: Conversation) -> None:
     note(f"Loaded {count_of_messages(len(conversation.turns))}.")
     for message in conversation.turns[-2:]:
         note(describe_message(message, _RECAP_CHARACTERS))
-
-
-def _path_argument(command: str, argument: str) -> Path:
-    """Return the path that was typed, or that a terminal pasted for a file dropped on it."""
-    if not argument or "\0" in argument:
-        raise ExlkitError(f"{command} needs a file, as in {command} FILE.")
-    if len(argument) > 1 and argument[0] == argument[-1] and argument[0] in "\"'":
-        argument = argument[1:-1]
-    elif os.sep == "/":
-        argument = argument.replace("\\ ", " ")
-    return Path(os.path.expanduser(argument))  # noqa: PTH111 (Path's raises for an unknown user)
