@@ -21,13 +21,13 @@ EXAMPLES = """\
   exlkit generate --config configs/precise.toml < question.txt"""
 
 
-class _Absent(str):
-    """The prompt's default, which a `-` that the user typed can be told from."""
+class _DefaultPrompt(str):
+    """The `-` that stands in for a missing prompt. Its type tells it from one that was typed."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("prompt", nargs="?", default=_Absent("-"), help="read from stdin when absent or -")
+    add("prompt", nargs="?", default=_DefaultPrompt("-"), help="read from stdin when absent or -")
     prompts.add_file_argument(parser, "put a file's text before the prompt")
     add("--image", action="append", default=[], metavar="FILE", help="show it too; may be repeated")
     add("--json", action="store_true", help="print the whole result as JSON")
@@ -41,19 +41,16 @@ def run(arguments: argparse.Namespace) -> int:
     options = flags.pick(values, Options)
     prompts.check_raw(values)
     files = prompts.read_files(arguments.files)
-    is_prompt_on_stdin = arguments.prompt == "-" and not (
-        files and isinstance(arguments.prompt, _Absent)
-    )
-    text = _prompt_text(arguments, is_prompt_on_stdin)
+    text, is_from_stdin = _read_prompt(arguments)
 
     with load(values.get("model"), **settings) as model:
         prompts.warn_if_thinking_is_fixed(model, options)
-        # Loading has given a program that feeds the pipe some time to write.
-        if not is_prompt_on_stdin and "-" not in arguments.files:
+        # This comes after loading, which gives the program that feeds a pipe some time to write.
+        if not is_from_stdin and "-" not in arguments.files:
             stdin.warn_if_unread()
         if prompts.is_chat(model, values, arguments.image):
-            if is_prompt_on_stdin:
-                text = text.removesuffix("\n")  # which ends the file, and is no part of a message
+            if is_from_stdin:
+                text = text.removesuffix("\n")  # it ends the file, and is no part of a message
             text = prompts.with_files(text, files)
         else:
             text = "".join(file_text for _, file_text in files) + text
@@ -74,10 +71,13 @@ def run(arguments: argparse.Namespace) -> int:
     return INTERRUPTED if result.finish_reason == "cancelled" else 0
 
 
-def _prompt_text(arguments: argparse.Namespace, is_on_stdin: bool) -> str:
-    if not is_on_stdin:
-        return "" if isinstance(arguments.prompt, _Absent) else prompts.as_utf8(arguments.prompt)
+def _read_prompt(arguments: argparse.Namespace) -> tuple[str, bool]:
+    """Return the prompt without the files of -f, and whether it came from stdin."""
+    if isinstance(arguments.prompt, _DefaultPrompt) and arguments.files:
+        return "", False
+    if arguments.prompt != "-":
+        return prompts.as_utf8(arguments.prompt), False
     text = stdin.read_all()
     if not text.strip():
         raise ExlkitError("The prompt is empty. Give one as an argument, or on stdin.")
-    return text
+    return text, True

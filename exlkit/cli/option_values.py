@@ -56,19 +56,14 @@ def read_option(
     if value_type.parse in (int, float, None) and isinstance(value, str | int | float):
         return _read_scalar(name, value, decimal_comma)
     if isinstance(value, str):
-        if not is_json and value.strip() in _MISSING_TEXT:
-            return None
-        is_list_of_strings = value.startswith(("['", '["'))
-        if is_json and value and not is_list_of_strings:
-            with suppress(ValueError, OverflowError):
-                return value_type.accept(value)
-        return _read_text(name, value)
+        return _read_json_string(name, value) if is_json else _read_text(name, value)
     if isinstance(value, float) and value.is_integer():
         value = int(value)  # pandas turns a column of token ids with gaps into floats
     return _checked(name, value)
 
 
 def read_switch(name: str, text: str) -> bool:
+    """Return what a word such as `on` or `FALSE` means. `name` is for the error."""
     word = text.strip().lower()
     if word not in _TRUE + _FALSE:
         raise RequestError(f"{name} is {short_repr(text)}, and should be true or false.")
@@ -153,10 +148,20 @@ def _ambiguous_mark(name: str, as_written: Any) -> RequestError:
     )
 
 
+def _read_json_string(name: str, text: str) -> Any:
+    """Take a string as it is where the option allows that, and otherwise as a table's cell."""
+    # A table that was converted to JSON still has its lists inside strings.
+    is_list_of_strings = text.startswith(("['", '["'))
+    if text and not is_list_of_strings:
+        with suppress(ValueError, OverflowError):
+            return VALUE_TYPES[name].accept(text)
+    return _read_text(name, text)
+
+
 def _read_text(name: str, text: str) -> Any:
     """Read an option that takes text, a list or a table."""
     value_type = VALUE_TYPES[name]
-    if not text:
+    if not text or text.strip() in _MISSING_TEXT:
         return None
     container = None if value_type.accept is TEXT.accept else read_container(name, text)
     if container is not None:

@@ -231,7 +231,7 @@ def test_retrying_errors_keeps_results_and_survives_a_failure(batch, on_pass, tm
     mended = "\n".join(map(json.dumps, rows))
     assert "add --retry-errors" in batch("in.jsonl", mended, status=1)
     before = output.read_bytes()
-    retried = tmp_path / "in.jsonl.out.retry"
+    retried = tmp_path / "in.jsonl.out.retry-in-progress"
     on_pass(1, lambda: retried.stat().st_size and fail())
     batch("in.jsonl", mended, "--retry-errors", "--batch-size", 1, status=1)
     assert output.read_bytes() == before and records_in(retried)[0]["line"] == 2

@@ -26,7 +26,7 @@ _log = logging.getLogger(__name__)
 
 def retry_path_of(output: Path) -> Path:
     """Return the file in which --retry-errors gathers its records."""
-    return output.with_name(output.name + ".retry")
+    return output.with_name(output.name + ".retry-in-progress")
 
 
 class Batch:
@@ -50,8 +50,11 @@ class Batch:
         self._first_release_digests = first_release_digests
 
     def complete(self, output: OutputFile) -> None:
+        """Append the rows after the last record, retry the failed ones if asked, and report."""
         last_line = self._check_resumable(output)
-        total = done = new_count = 0
+        total = 0
+        done = 0
+        new_count = 0
         for row, record in self._pairs(output):  # which raises for the output of another input
             total += 1
             if record is not None:
@@ -105,6 +108,7 @@ class Batch:
         retry_path.unlink()
 
     def _merged(self, output: OutputFile, retried: OutputFile) -> Iterator[Record]:
+        """Yield the output's records, with the retried ones in place of those with no result."""
         new_records = retried.records()
         new_record = next(new_records, None)
         for row, record in self._pairs(output):
@@ -139,7 +143,9 @@ class Batch:
 
     def _report(self, output: OutputFile) -> None:
         """Say what the file holds now, by reading it."""
-        total = failed = missing = 0
+        total = 0
+        failed = 0
+        missing = 0
         for _, record in self._pairs(output):
             total += 1
             if record is None:
