@@ -1,16 +1,18 @@
 """Grammars that would crash llguidance or keep it busy, and spellings that it misreads."""
 
 import gc
+import json
 import re
 import threading
 from collections import Counter
 
 import pytest
 from grammar_fuzz import random_grammar
-from helpers import GPTQ, run_script
+from helpers import GPTQ, run_script, wait_until
 
 import exlkit
 from exlkit import RequestError
+from exlkit.cli.main import main
 from exlkit.generation.grammar import constraint
 
 HOT = {"temperature": 99, "top_p": 1}
@@ -45,6 +47,17 @@ def test_a_grammar_that_cannot_be_compiled_is_refused_and_the_next_one_works(mod
     assert model.generate("x", choices="yes").text == "yes"
 
 
+def test_in_a_batch_it_is_that_rows_error(tmp_path):
+    rows = [{"prompt": "x", "schema": chained_schema(length)} for length in (5000, 2)]
+    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    main(["batch", "-m", str(GPTQ), str(source), "-o", str(output)])
+    records = [json.loads(line) for line in output.read_text().splitlines()]
+    (failed,) = [record for record in records if record.get("error")]
+    assert "chained too deeply" in failed["error"]
+    assert "7" in [record.get("text") for record in records]
+
+
 def test_long_chains_within_the_limit_work(model):
     assert model.generate("x", schema=chained_schema(100)).text == "7"
     assert model.generate("x", grammar=chained_rules(100)).text == "a" * 101
@@ -69,6 +82,7 @@ def test_a_slow_mask_holds_up_no_other_reply_and_changes_nothing(model, monkeypa
 
     monkeypatch.setattr(constraint, "_compute_mask", hold_the_third)
     held = model.stream("x", **options)
+    wait_until(lambda: len(masks) == 3)
     assert len(model.generate("y", max_tokens=8, ignore_eos=True).token_ids) == 8
     assert model.generate("y", choices="yes").text == "yes"
     assert model.status.running == 1
