@@ -25,7 +25,7 @@ from exlkit.generation.scoring import scoring_jobs
 from exlkit.generation.status import Status
 from exlkit.generation.stream import Stream
 from exlkit.generation.worker import Worker
-from exlkit.loading.backend_choice import start_backend, start_draft_backend
+from exlkit.loading.backend_choice import start_backend, start_draft_backend, vision_device
 from exlkit.loading.info import ModelInfo
 from exlkit.loading.opening import ModelName, OpenedModel, open_model
 from exlkit.loading.settings import LoadKeywords, Settings
@@ -52,7 +52,6 @@ def load(model: ModelName = None, **keywords: Unpack[LoadKeywords]) -> "Model":
     opened = open_model(model, settings)
     for warning in opened.info.warnings:
         _log.warning("%s", warning)
-    requests = _request_builder(opened)
 
     backend, info = start_backend(opened)
     _log.info(
@@ -64,6 +63,7 @@ def load(model: ModelName = None, **keywords: Unpack[LoadKeywords]) -> "Model":
     )
     _log.info("Context %d tokens; RoPE with %s", info.context, info.rope)
     try:
+        requests = _request_builder(opened, vision_device(info))
         proposer = _start_proposer(opened, info)
     except BaseException:
         backend.close()
@@ -71,13 +71,13 @@ def load(model: ModelName = None, **keywords: Unpack[LoadKeywords]) -> "Model":
     return Model(info, requests, Worker(Engine(backend, settings.reuse_prefix, proposer)))
 
 
-def _request_builder(opened: OpenedModel) -> RequestBuilder:
+def _request_builder(opened: OpenedModel, image_device: str) -> RequestBuilder:
     checkpoint = opened.checkpoint
     info = opened.info
     images = None
     if checkpoint.vision is not None:
         image_options = opened.settings.image_options or {}
-        images = ImageEncoder(checkpoint, checkpoint.vision, info.context, image_options)
+        images = ImageEncoder(checkpoint, checkpoint.vision, info.context, image_options, image_device)
     prompts = PromptEncoder(
         checkpoint.tokens,
         opened.chat,

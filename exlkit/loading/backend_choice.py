@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from exlkit.backends.cpu.backend import CpuBackend
 from exlkit.backends.cpu.machine import instruction_set
 from exlkit.backends.exllama.library import INSTALL, has_nvidia_gpu, import_exllamav2
+from exlkit.backends.pipeline import PipelineBackend
 from exlkit.backends.protocol import Backend
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.families.registry import require_verified
@@ -28,7 +29,22 @@ def start_backend(opened: OpenedModel) -> tuple[Backend, ModelInfo]:
     from exlkit.backends.exllama.backend import free_budgets
 
     plan = plan_gpus(opened, free_budgets(opened.settings.gpu_budgets))
-    return _start_gpus(opened, plan), dataclasses.replace(opened.info, gpu_plan=plan.shares)
+    backend = _start_gpus(opened, plan)
+    if plan.cpu_layers:
+        try:
+            backend = _put_cpu_layers_first(opened, plan.cpu_layers, backend)
+        except BaseException:
+            backend.close()
+            raise
+    return backend, plan.applied_to(opened.info)
+
+
+def vision_device(info: ModelInfo) -> str:
+    """Return torch's name for the device on which the plan left room for the vision tower."""
+    for share in info.gpu_plan or ():
+        if share.vision_bytes:
+            return f"cuda:{share.device}"
+    return "cpu"
 
 
 def start_draft_backend(draft: OpenedModel, main: ModelInfo) -> Backend:
@@ -40,8 +56,19 @@ def start_draft_backend(draft: OpenedModel, main: ModelInfo) -> Backend:
     return _start_gpus(draft, plan_gpus(draft, [0] * share.device + [share.draft_bytes]))
 
 
-def _start_cpu(opened: OpenedModel) -> CpuBackend:
-    check_before_loading(opened)
+def _put_cpu_layers_first(opened: OpenedModel, layers: int, on_gpus: Backend) -> Backend:
+    """Load the first layers on the CPU, with a cache of the same pages and at least 8 bits."""
+    info = dataclasses.replace(
+        opened.info, cache_tokens=on_gpus.limits.pages * on_gpus.limits.page_size
+    )
+    settings = dataclasses.replace(opened.settings, cache_bits=max(opened.settings.cache_bits, 8))
+    on_cpu = _start_cpu(dataclasses.replace(opened, info=info, settings=settings), layers)
+    description = f"{on_gpus.description} after {layers} of {info.layers} layers on "
+    return PipelineBackend(on_cpu, on_gpus, description + on_cpu.description)
+
+
+def _start_cpu(opened: OpenedModel, layers: int | None = None) -> CpuBackend:
+    check_before_loading(opened, layers)
     settings = opened.settings
     return CpuBackend(
         opened.checkpoint,
@@ -52,6 +79,7 @@ def _start_cpu(opened: OpenedModel) -> CpuBackend:
         threads=settings.threads,
         quantize_head=settings.quantize_head,
         progress=settings.show_progress,
+        layers=layers,
     )
 
 

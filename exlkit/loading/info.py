@@ -45,6 +45,7 @@ class ModelInfo:
         warnings: What looks wrong in the files or the keywords, without stopping the load.
         sources: For a field's name, the files or keywords that its value came from.
         gpu_plan: Each GPU's share, where `gpu_split` was given or `load` has made a split.
+        cpu_layers: How many of the first layers that plan leaves to the CPU.
         adapters: The names of the LoRA adapters. One that was given no name is "default".
         is_estimate: Whether the format and the sizes were worked out from the config alone.
         skipped_checks: What `inspect` could not check, because it had no weights or no vocabulary.
@@ -75,6 +76,7 @@ class ModelInfo:
     adapters: list[str] = field(default_factory=list)
     is_estimate: bool = False
     skipped_checks: list[str] = field(default_factory=list)
+    cpu_layers: int = 0
 
 
 def describe(checkpoint: Checkpoint, chat: ChatFormatter, settings: Settings) -> ModelInfo:

@@ -41,8 +41,7 @@ def inspect(
         return info
     plan = plan_gpus(opened, (int(gib * GIB) for gib in chosen.gpu_budgets))
     return dataclasses.replace(
-        info,
-        gpu_plan=plan.shares,
+        plan.applied_to(info),
         warnings=[*info.warnings, *plan.warnings, *_whole_card_warnings(chosen.gpu_budgets)],
     )
 

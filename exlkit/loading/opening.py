@@ -18,7 +18,7 @@ from exlkit.loading.info import ModelInfo, describe
 from exlkit.loading.settings import Settings
 from exlkit.quantize.starter import starter_folder
 from exlkit.text.table import TokenTable
-from exlkit.util.errors import CheckpointError, error_context, errors_as, short_repr
+from exlkit.util.errors import CheckpointError, ExlkitError, error_context, errors_as, short_repr
 from exlkit.util.progress import ShowProgress
 
 ModelName = str | os.PathLike[str] | None
@@ -62,6 +62,7 @@ def open_model(
         checkpoint = _open_without_weights(model, settings.show_progress, bits)
     if settings.backend == "cpu":
         require_verified(checkpoint.decoder, "The CPU backend")
+    _check_cpu_layers(checkpoint, settings)
     with errors_as(CheckpointError):
         # The encoder is built on first use, and a damaged one should not wait for a prompt.
         checkpoint.tokens.encode("")
@@ -92,6 +93,16 @@ def _open_without_weights(
         return Checkpoint(folder, headers=headers, estimated=bits is not None, bits=bits)
     estimated = bits is not None or holds_only_configs(location)
     return Checkpoint(location, estimated=estimated, bits=bits)
+
+
+def _check_cpu_layers(checkpoint: Checkpoint, settings: Settings) -> None:
+    if settings.cpu_layers:
+        require_verified(checkpoint.decoder, "cpu_layers")
+    layers = len(checkpoint.decoder.layers)
+    if isinstance(settings.cpu_layers, int) and settings.cpu_layers > layers:
+        raise ExlkitError(
+            f"cpu_layers is {settings.cpu_layers}, and the model has {layers} layers."
+        )
 
 
 def _open_adapters(checkpoint: Checkpoint, settings: Settings) -> dict[str, Adapter]:

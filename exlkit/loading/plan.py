@@ -10,9 +10,11 @@ from exlkit.backends.exllama.formats import KERNEL_STEP, widening_notice
 from exlkit.backends.exllama.memory import VALUES_PER_SCALE, CacheSize, Footprint
 from exlkit.backends.exllama.placement import PAGE_SIZE, GpuShare, Shard, page_count, size
 from exlkit.families.decoder import Decoder, Experts
+from exlkit.loading.info import ModelInfo
 from exlkit.loading.opening import OpenedModel
 from exlkit.loading.split import Budgets, Demand, shortfall, split_by_layer, split_in_parallel
-from exlkit.util.errors import BackendError
+from exlkit.util.errors import BackendError, CheckpointError
+from exlkit.vision.memory import gpu_bytes
 
 Split = Callable[[Demand, Budgets], list[GpuShare]]
 
@@ -27,9 +29,18 @@ class Plan:
     shares: list[GpuShare]
     warnings: list[str]
 
+    @property
+    def cpu_layers(self) -> int:
+        """How many of the first layers run on the CPU."""
+        return self.shares[0].first_layer
+
+    def applied_to(self, info: ModelInfo) -> ModelInfo:
+        """Return a model's info with this plan in it."""
+        return replace(info, gpu_plan=self.shares, cpu_layers=self.cpu_layers)
+
 
 def plan_gpus(opened: OpenedModel, budgets: Iterable[int]) -> Plan:
-    """Place a model, with its adapters and its draft model, within a number of bytes on each GPU.
+    """Place a model, with its adapters, draft model and vision tower, within each GPU's bytes.
 
     It takes no more of `budgets` than it needs. A budget of 0 skips a GPU.
 
@@ -38,6 +49,7 @@ def plan_gpus(opened: OpenedModel, budgets: Iterable[int]) -> Plan:
             each change that would make it fit.
     """
     demand = _demand(opened)
+    with_tower = replace(demand, vision_bytes=_vision_bytes(opened))
     warnings = []
     if notice := widening_notice(opened.checkpoint.weights.linears.values()):
         warnings.append(notice)
@@ -46,7 +58,7 @@ def plan_gpus(opened: OpenedModel, budgets: Iterable[int]) -> Plan:
     for device, budget in enumerate(budgets):
         if budget > 0:
             usable[device] = budget
-            if not opened.settings.tensor_parallel and _fits(split_by_layer, demand, usable):
+            if not opened.settings.tensor_parallel and _fits(split_by_layer, usable, with_tower):
                 break
     if not usable:
         raise BackendError("No GPU has any memory to spare. Free some, or use the cpu backend.")
@@ -58,10 +70,20 @@ def plan_gpus(opened: OpenedModel, budgets: Iterable[int]) -> Plan:
         else:
             split = split_in_parallel
 
-    shares = split(demand, usable)
-    if shortfall(shares):
-        raise _does_not_fit(split, demand, usable)
-    return Plan(shares, warnings)
+    fits = partial(_fits, split, usable)
+    if opened.settings.cpu_layers == "auto":
+        demand = replace(demand, cpu_layers=_fewest_cpu_layers(fits, demand) or 0)
+    if not fits(demand):
+        raise _does_not_fit(split(demand, usable), demand, _ways_out(fits, demand))
+    with_tower = replace(with_tower, cpu_layers=demand.cpu_layers)
+    if fits(with_tower):
+        return Plan(split(with_tower, usable), warnings)
+    warnings.append(
+        f"Images are encoded on the CPU, which is slow, because the GPUs lack the "
+        f"{size(with_tower.vision_bytes)} that the vision tower may need. A smaller context, or "
+        "smaller images through image_options such as max_pixels, would make room."
+    )
+    return Plan(split(demand, usable), warnings)
 
 
 def cache_size(opened: OpenedModel) -> CacheSize:
@@ -90,12 +112,14 @@ def _demand(opened: OpenedModel) -> Demand:
     bits_per_weight = opened.info.bits_per_weight
     if opened.info.format != "exl2":  # narrower codes are widened to 4 bits
         bits_per_weight = max(bits_per_weight, 4)
+    cpu_layers = opened.settings.cpu_layers
     adapters = list(opened.adapters.values())
     return Demand(
         decoder=decoder,
         footprint=cache(partial(Footprint, decoder, checkpoint.weights.linears, adapters)),
         cache=cache_size(opened),
         bits_per_weight=bits_per_weight,
+        cpu_layers=cpu_layers if isinstance(cpu_layers, int) else 0,
         draft=None if opened.draft is None else _demand(opened.draft),
     )
 
@@ -117,19 +141,32 @@ def _parallel_obstacle(decoder: Decoder, gpus: int) -> str | None:
     return None
 
 
-def _fits(split: Split, demand: Demand, budgets: Budgets) -> bool:
+def _vision_bytes(opened: OpenedModel) -> int:
+    if opened.checkpoint.vision is None:
+        return 0
+    try:
+        options = opened.settings.image_options or {}
+        return gpu_bytes(opened.checkpoint, options, opened.info.context)
+    except CheckpointError:  # text still works, and the first image will get this error
+        return 0
+
+
+def _fits(split: Split, budgets: Budgets, demand: Demand) -> bool:
     return not shortfall(split(demand, budgets))
 
 
-def _does_not_fit(split: Split, demand: Demand, budgets: Budgets) -> BackendError:
-    shares = split(demand, budgets)
-    lines = [
+def _fewest_cpu_layers(fits: Callable[[Demand], bool], demand: Demand) -> int | None:
+    """Return the fewest layers on the CPU with which the rest fit, or None if not even all do."""
+    counts = range(len(demand.decoder.layers), -1, -1)
+    return _most(counts, lambda count: fits(replace(demand, cpu_layers=count)))
+
+
+def _does_not_fit(shares: list[GpuShare], demand: Demand, ways_out: Iterable[str]) -> BackendError:
+    summary = (
         f"The model does not fit: with a cache of {demand.cache.tokens} tokens it is "
         f"{size(shortfall(shares))} short."
-    ]
-    lines += [f"  {share}" for share in shares]
-    lines += _ways_out(lambda changed: _fits(split, changed, budgets), demand)
-    return BackendError("\n".join(lines))
+    )
+    return BackendError("\n".join([summary, *(f"  {share}" for share in shares), *ways_out]))
 
 
 def _ways_out(fits: Callable[[Demand], bool], demand: Demand) -> Iterator[str]:
@@ -155,6 +192,12 @@ def _ways_out(fits: Callable[[Demand], bool], demand: Demand) -> Iterator[str]:
             if bits < cache_now.bits and fits(replace(demand, cache=replace(cache_now, bits=bits))):
                 yield f"The whole context would fit with cache_bits {bits} (--cache-bits {bits})."
                 break
+
+    if demand.decoder.is_verified and (count := _fewest_cpu_layers(fits, demand)):
+        yield (
+            f"It would fit, and run more slowly, with {count} of its {len(demand.decoder.layers)} "
+            f"layers on the CPU (--cpu-layers {count})."
+        )
 
     bits_now = demand.bits_per_weight
     tenths = _most(

@@ -50,6 +50,12 @@ def _accept_split(value: Any) -> str | tuple[float, ...]:
     return budgets
 
 
+def _accept_cpu_layers(value: Any) -> Any:
+    if isinstance(value, str):
+        return value if value == "auto" else _LAYER_COUNT.accept(int(value))
+    return _LAYER_COUNT.accept(value)
+
+
 def _accept_lora(value: Any) -> str | Path | dict[str, str | Path]:
     """Accept one adapter, a table of them by name, or the list that a repeated flag makes."""
     if isinstance(value, list):
@@ -82,6 +88,10 @@ _PROGRESS = ValueType("true, false or a function", _accept_progress, None)
 _GIB = number("GiB", lambda value: 0 <= value < 1e6)
 _SPLIT = ValueType(
     "auto, or the GiB to use on each GPU, such as 20,24", _accept_split, str, "GIB,..."
+)
+_LAYER_COUNT = integer(0, 1024)
+_CPU_LAYERS = ValueType(
+    "a number of layers, or auto for the fewest that fit", _accept_cpu_layers, str, "N|auto"
 )
 _TOKENS = integer(2, 1 << 24)
 _FACTOR = number("a number from 0.01 to 10000", lambda value: 0.01 <= value <= 10000)
@@ -116,6 +126,9 @@ class Settings:
     )
     tensor_parallel: bool = keyword(
         SWITCH, "divide each layer among the GPUs, where that is right", default=False, short="-tp"
+    )
+    cpu_layers: int | str = keyword(
+        _CPU_LAYERS, "run this many of the first layers on the CPU, the rest on GPUs (0)", default=0
     )
     rope_scale: float | None = keyword(_FACTOR, "replace RoPE scaling with linear", short="-rs")
     rope_yarn: float | None = keyword(_FACTOR, "replace RoPE scaling with YaRN", short="-ry")
@@ -164,6 +177,7 @@ class Settings:
         values = {
             "gpu_split": self.gpu_budgets,
             "tensor_parallel": self.tensor_parallel,
+            "cpu_layers": self.cpu_layers,
             "cache_bits": self.cache_bits < 8,
         }
         return next((name for name, value in values.items() if value), None)
@@ -194,6 +208,7 @@ class LoadKeywords(TypedDict, total=False):
     cache_bits: int
     gpu_split: str | Sequence[float]
     tensor_parallel: bool
+    cpu_layers: int | str
     rope_scale: float | None
     rope_yarn: float | None
     rope_alpha: float | None

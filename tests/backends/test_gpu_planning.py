@@ -111,6 +111,11 @@ def test_each_way_out_is_the_least_change_that_fits(deep):
     assert fits(context=context) and not fits(context=context + 256)
     assert "(--cache-bits 6)" in str(caught.value)
     assert fits(cache_bits=6) and not fits(cache_bits=8)
+    layers = int(re.search(r"\(--cpu-layers (\d+)\)", str(caught.value))[1])
+    assert fits(cpu_layers=layers) and not fits(cpu_layers=layers - 1)
+    info = exlkit.inspect(deep, gpu_split=budget / GIB, context=4096, cpu_layers="auto")
+    assert info.cpu_layers == info.gpu_plan[0].first_layer == layers
+    assert exlkit.inspect(deep, gpu_split=1, context=4096, cpu_layers="auto").cpu_layers == 0
     with pytest.raises(
         BackendError, match=r"(?s)No context would fit.*No checkpoint of fewer bits"
     ):
@@ -170,6 +175,11 @@ def test_a_model_that_does_not_fit_is_an_error_of_the_command(capsys):
         ({"backend": "exllamav2"}, "found no NVIDIA GPU"),
         ({"gpu_split": [20, 24]}, "gpu_split needs the exllamav2 backend"),
         ({"cache_bits": 4, "backend": "cpu"}, "cache_bits is for GPUs"),
+        ({"cpu_layers": 1}, "cpu_layers needs the exllamav2 backend"),
+        ({"cpu_layers": 1, "backend": "cpu"}, "cpu_layers is for GPUs"),
+        ({"cpu_layers": 3}, "cpu_layers is 3, and the model has 2 layers"),
+        ({"cpu_layers": "half"}, "cpu_layers is 'half'"),
+        ({"cpu_layers": -1}, "cpu_layers is -1"),
         ({"gpu_split": "20;24"}, "gpu_split is '20;24'"),
         ({"gpu_split": [0, 0]}, "gpu_split"),
         ({"cache_bits": 5}, "cache_bits is 5"),
@@ -178,6 +188,13 @@ def test_a_model_that_does_not_fit_is_an_error_of_the_command(capsys):
 def test_gpu_settings_with_no_gpu(settings, named):
     with pytest.raises(ExlkitError, match=named):
         exlkit.load(GPTQ, **settings)
+
+
+def test_verify_with_no_gpu(capsys):
+    assert main(["inspect", str(GPTQ), "--verify"]) == 1
+    assert "found no NVIDIA GPU" in capsys.readouterr().err
+    assert main(["inspect", str(GPTQ), "--verify", "--backend", "cpu"]) == 1
+    assert "Leave out --backend cpu" in capsys.readouterr().err
 
 
 def test_the_gpu_check_fails_without_a_gpu():

@@ -24,6 +24,7 @@ def devices(pytestconfig):
         if module := pytestconfig.getoption("--kernels"):
             compiled.install(str(Path(module).resolve()))
     import_exllamav2()
+    gc.freeze()  # or each of `allocated`'s collections would walk all of torch and transformers
     return kind
 
 

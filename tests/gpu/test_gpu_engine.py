@@ -60,13 +60,14 @@ def test_auto_picks_the_gpu_and_reports_each_one(caplog):
     assert "GPU 0: layers 0 to 1 and the head" in caplog.text and "held now" in caplog.text
 
 
-# The keywords of `build`, `quantize` and `load`, and the attention, which is the hungriest kind.
+# The keywords of `build`, `quantize` and `load`.
 MEMORY_CASES = {
     "gptq": ({}, {"act_order": True}, {}),
     "fp16": ({}, None, {}),
     "8 bits": ({}, {"bits": 8}, {}),
     "capped and sliding": (BUILT_MODELS["gemma2"], None, {}),
     "parallel, 8 bits": ({}, {"bits": 8}, {"tensor_parallel": True}),
+    "a layer on the CPU": ({}, {}, {"cpu_layers": 1}),
     "a draft model": ({}, {}, {"draft_model": GPTQ}),
     "real: a 4-bit cache": ({}, {}, {"cache_bits": 4}),
     "real: experts": (BUILT_MODELS["qwen2_moe"], {}, {}),
@@ -81,13 +82,13 @@ def test_the_longest_passes_stay_within_the_plan(
 
     if case.startswith("real"):
         request.getfixturevalue("real_kernels")
-    use_attention("torch attention")
+    use_attention("torch attention")  # which takes the most memory
     config, rounding, settings = MEMORY_CASES[case]
     build(tmp_path, **config | {"intermediate_size": 512})
     if rounding is not None:
         quantize(tmp_path, **rounding)
     settings = settings | {"context": 768}
-    if "tensor_parallel" in settings or "draft_model" in settings:
+    if settings.keys() & {"tensor_parallel", "draft_model", "cpu_layers"}:
         plan = exlkit.inspect(tmp_path, gpu_split=[1, 1], **settings).gpu_plan
     else:
         split = split_in_two(tmp_path, **settings)
@@ -203,9 +204,11 @@ def test_the_ported_example_runs(monkeypatch, capsys):
 def test_the_speed_check_runs(tmp_path, capsys, pretend, monkeypatch):
     for module in ("kernels_bench.models", "kernels_bench.peers.exllama"):
         monkeypatch.setattr(f"{module}.GRAPH_WARM_UP", 4)
-    flags = ["--shape", "tiny", "-p", "40", "-n", "4", "-r", "1", "--output", str(tmp_path)]
+    flags = ["--shape", "tiny", "-p", "8", "-n", "4", "-r", "1", "--output", str(tmp_path)]
     status, printed = gpu_check.main(flags), capsys.readouterr().out
     assert printed.count("x of ") == 6 and status == ("MISSED" in printed)
+    assert len(list(tmp_path.glob("gpu-*.json"))) == len(gpu_check.RUNS)
+    assert printed.count("tensor parallel") == 2 and "after 2 of 2 layers on cpu" in printed
     results = json.loads((tmp_path / "gpu-exl2.json").read_text())
     assert (
         results["backend"].startswith("exllamav2") and results["versions"]["exllamav2"] == "0.3.2"

@@ -27,6 +27,7 @@ pinned = weakref.WeakSet()  # the storages in pinned host memory
 
 _DEVICE, _IS_CUDA = torch.Tensor.device.__get__, torch.Tensor.is_cuda.__get__
 _TAKE_HOST_INDEXES = ("__getitem__", "__setitem__")
+_TAKE_ANY_DEVICES = ("_has_compatible_shallow_copy_type", "__set__")  # as in `Module.to`
 
 
 def device_of(tensor):
@@ -102,6 +103,8 @@ class _Mode(TorchFunctionMode):
             return torch.device("cuda", arguments[0])
         if function in (_DEVICE, _IS_CUDA) and (device := device_of(arguments[0])) is not None:
             return function == _IS_CUDA or torch.device("cuda", device)
+        if name in _TAKE_ANY_DEVICES:
+            return function(*arguments, **keywords)
         if name in ("to", "cpu"):
             return _move(arguments[0], arguments[1:] if name == "to" else ["cpu"], keywords)
         if name == "numpy" and device_of(arguments[0]) is not None:
