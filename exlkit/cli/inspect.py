@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from exlkit.backends.exllama.placement import size
 from exlkit.cli import flags
 from exlkit.cli.terminal import harmless
+from exlkit.cli.verify import verify
 from exlkit.loading.backend_choice import backends_here
 from exlkit.loading.info import ModelInfo
 from exlkit.loading.inspection import inspect
@@ -23,8 +24,12 @@ EXAMPLES = """\
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", help=f"{flags.MODEL_HELP} (the starter model)")
     parser.add_argument("--json", action="store_true", help="print it as JSON")
-    parser.add_argument(
+    modes = parser.add_mutually_exclusive_group()
+    modes.add_argument(
         "--bits", type=float, help="estimate the model at this width: from 2 to 8, or 16"
+    )
+    modes.add_argument(
+        "--verify", action="store_true", help="run it on the GPUs and on the CPU, and compare them"
     )
     flags.add_config(parser)
     flags.add_keywords(parser, "loading", Settings)
@@ -33,17 +38,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     values = flags.chosen_values(arguments)
     try:
-        info = inspect(values.get("model"), bits=arguments.bits, **flags.pick(values, Settings))
+        keywords = flags.pick(values, Settings)
+        info = inspect(values.get("model"), bits=arguments.bits, **keywords)
+        verification = verify(values.get("model"), keywords) if arguments.verify else None
     except ExlkitError as error:
         if arguments.json:
             print(json.dumps({"problems": problems_of(error)}))
         raise
     backends = backends_here(info)
     if arguments.json:
-        print(json.dumps(dataclasses.asdict(info) | {"backends": backends, "problems": []}))
+        report = dataclasses.asdict(info) | {"backends": backends, "problems": []}
+        if verification is not None:
+            report["verification"] = dataclasses.asdict(verification)
+        print(json.dumps(report))
     else:
         print(harmless(_describe(info, backends, int(values.get("cache_bits", 16)))))
-    return 0
+        if verification is not None:
+            print(verification)
+    return 0 if verification is None or verification.agrees else 1
 
 
 def _describe(info: ModelInfo, backends: dict[str, str], cache_bits: int) -> str:
@@ -80,6 +92,8 @@ def _describe(info: ModelInfo, backends: dict[str, str], cache_bits: int) -> str
     for field, label, value in rows:
         source = f"  ({info.sources[field]})" if field in info.sources else ""
         lines.append(f"{label:<14} {value}{source}")
+    if info.cpu_layers:
+        lines.append(f"CPU: layers 0 to {info.cpu_layers - 1}")
     lines += map(str, info.gpu_plan or ())
     lines += [f"Not checked: {check}." for check in info.skipped_checks]
     lines += [f"Warning: {warning}" for warning in info.warnings]
