@@ -1,23 +1,28 @@
-"""What a schema and HTTP each cost in decode speed: python -m kernels_bench.costs [SHAPE]"""
+"""Measures what a schema and HTTP each cost in decode speed.
 
-import http.client
-import json
+Run it as `python -m kernels_bench.costs [SHAPE]`.
+"""
+
+import argparse
 import re
 import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import exlkit
-from kernels_bench.results import median_ratio
+from kernels_bench.client import Client
+from kernels_bench.footprint import start_module
+from kernels_bench.results import paired_ratio
 from kernels_bench.shapes import SHAPES
 from kernels_bench.synthetic import write_random_model
 from kernels_bench.timed import SAMPLING
 
-OPTIONS: dict[str, Any] = SAMPLING | {"max_tokens": 64}
+PROMPT = "a"
+TOKENS = 64
 PAIRS = 9
 _RECORD = {"name": {"type": "string", "maxLength": 40}, "age": {"type": "integer", "maximum": 120}}
 SCHEMA = {
@@ -27,44 +32,62 @@ SCHEMA = {
 }
 
 
-def decode_rate(events: Iterable[object]) -> float:
-    arrivals = [time.perf_counter() for _ in events]
-    return (int(OPTIONS["max_tokens"]) - 1) / (arrivals[-1] - arrivals[0])
+def rate_in_process(model: exlkit.Model, **options: Any) -> float:
+    """Return the tokens a second of one stream, after its first token."""
+    stream = model.stream(PROMPT, max_tokens=TOKENS, **SAMPLING, **options)
+    arrivals = [time.perf_counter() for _ in stream]
+    return (TOKENS - 1) / (arrivals[-1] - arrivals[0])
 
 
-def over_http(port: int) -> float:
-    connection = http.client.HTTPConnection("127.0.0.1", port)
-    connection.request(
-        "POST", "/v1/completions", json.dumps({"prompt": [5], "stream": True, **OPTIONS})
-    )
-    return decode_rate(line for line in connection.getresponse() if line.startswith(b"data: {"))
+def rate_over_http(client: Client) -> float:
+    """Return the same rate for a stream that comes from a server."""
+    reply = client.complete(PROMPT, TOKENS)
+    return (TOKENS - 1) / (reply.ended - reply.arrivals[0])
 
 
-def compare(name: str, ours: Callable[[], float], plain: Callable[[], float]) -> None:
-    rates, plain_rates = zip(*[(ours(), plain()) for _ in range(PAIRS + 1)][1:], strict=True)
-    print(f"{name}: {median_ratio(rates, plain_rates):.1%} of the plain rate", flush=True)
+def print_share(name: str, measure: Callable[[], float], baseline: Callable[[], float]) -> None:
+    """Alternate two measurements, and print the median ratio of their rates."""
+    rates = []
+    baseline_rates = []
+    for _ in range(PAIRS + 1):
+        rates.append(measure())
+        baseline_rates.append(baseline())
+    share = paired_ratio(rates[1:], baseline_rates[1:])["ratio"]  # the first pair warms up
+    print(f"{name}: {share:.1%} of the plain rate", flush=True)
+
+
+@contextmanager
+def serve(folder: str) -> Iterator[str]:
+    """Run `exlkit serve` on a free port, and yield its URL."""
+    arguments = ["serve", "-m", folder, "--port", "0"]
+    with start_module("exlkit", *arguments, stderr=subprocess.PIPE) as server:
+        try:
+            notices = ""
+            for line in server.stderr or ():
+                notices += line
+                match = re.search(r"http://\S+/v1", line)
+                if match:
+                    yield match[0]
+                    return
+            raise exlkit.ExlkitError(f"The server did not start: {notices}")
+        finally:
+            server.terminate()
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", nargs="?", choices=list(SHAPES), default="tinyllama-1.1b")
+    shape = parser.parse_args().shape
     with tempfile.TemporaryDirectory() as folder:
-        shape = sys.argv[1] if len(sys.argv) > 1 else "tinyllama-1.1b"
         write_random_model(Path(folder), SHAPES[shape], "gptq")
-        command = [sys.executable, "-m", "exlkit", "serve", "-m", folder, "--port", "0"]
-        with (
-            exlkit.load(folder) as model,
-            subprocess.Popen(command, stderr=subprocess.PIPE) as server,
-        ):
-            try:
-                notices = (re.search(rb":(\d+)/v1", line) for line in server.stderr or ())
-                port = int(next(filter(None, notices))[1])
+        with exlkit.load(folder) as model, serve(folder) as url:
+            client = Client(url)
 
-                def in_process(**extra: Any) -> float:
-                    return decode_rate(model.stream([5], **OPTIONS, **extra))
+            def plain_rate() -> float:
+                return rate_in_process(model)
 
-                compare("with a schema", lambda: in_process(schema=SCHEMA), in_process)
-                compare("over HTTP", lambda: over_http(port), in_process)
-            finally:
-                server.terminate()
+            print_share("with a schema", lambda: rate_in_process(model, schema=SCHEMA), plain_rate)
+            print_share("over HTTP", lambda: rate_over_http(client), plain_rate)
 
 
 if __name__ == "__main__":

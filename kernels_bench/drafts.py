@@ -1,14 +1,13 @@
-"""Decode speed with drafting and without, on a task that suits it and one that does not."""
+"""Measures decode speed with drafting and without, on a task that suits it and on another."""
 
-import dataclasses
 import time
 from collections.abc import Mapping
 from typing import Any
 
 import exlkit
 from exlkit.backends.cpu.machine import default_threads
-from exlkit.util.progress import tracked
-from kernels_bench.results import median_ratio, new_results, spread
+from exlkit.util.progress import ShowProgress, tracked
+from kernels_bench.results import new_results, paired_ratio, summarize
 from kernels_bench.suite import Suite
 from kernels_bench.timed import SAMPLING
 
@@ -34,40 +33,55 @@ TASKS = {
 }
 
 
-def run_draft_suite(suite: Suite, settings: Mapping[str, Any], progress: bool) -> dict[str, Any]:
+def run_draft_suite(
+    suite: Suite, settings: Mapping[str, Any], progress: ShowProgress
+) -> dict[str, Any]:
+    """Time the draft model in `settings`, or else n-gram drafting, against plain decoding."""
     if suite.shape:
         raise exlkit.ExlkitError("--drafts needs a real model: random weights copy nothing.")
-    threads, count = (suite.threads or [default_threads()])[0], max(2, *suite.n_gen)
-    plain: dict[str, Any] = {
-        **settings,
-        "threads": threads,
-        "ngram_draft": False,
-        "draft_model": None,
-    }
-    drafting: dict[str, Any] = {
-        **settings,
-        "threads": threads,
-        "ngram_draft": not settings.get("draft_model"),
-    }
-    results = new_results(dataclasses.asdict(suite) | drafting)
-    with exlkit.load(suite.model, **drafting) as model, exlkit.load(suite.model, **plain) as other:
-        results["backend"] = model.backend
-        for name, (request, temperature) in TASKS.items():
-            chat = [{"role": "user", "content": request}]
-            prompt = chat if model.info.chat_template else request
-            rates: list[list[float]] = [[], []]
-            for seed in tracked(range(suite.repetitions + 1), name, progress):  # the first warms up
-                options: dict[str, Any] = SAMPLING | {
-                    "temperature": temperature,
-                    "seed": seed,
-                    "max_tokens": count,
-                }
-                for side, one in zip(rates, (model, other), strict=True):
-                    arrivals = [time.perf_counter() for _ in one.stream(prompt, **options)]
-                    side.append((count - 1) / (arrivals[-1] - arrivals[0]))
-            ours, theirs = (side[1:] for side in rates)
-            peers = {"no drafting": spread(theirs, "ts") | {"ratio": median_ratio(ours, theirs)}}
-            results["rows"].append(
-                {"test": name, "threads": threads, **spread(ours, "ts"), "peers": peers}
-            )
+    if len(suite.cache_bits or ()) > 1:
+        raise exlkit.ExlkitError("--drafts takes one --cache-bits. Run it once for each.")
+    name = suite.model[0] if suite.model else None
+    drafting: dict[str, Any] = {**settings, "ngram_draft": not settings.get("draft_model")}
+    if suite.cache_bits:
+        drafting["cache_bits"] = suite.cache_bits[0]
+    plain: dict[str, Any] = {**drafting, "ngram_draft": False, "draft_model": None}
+    results = new_results(suite.as_settings() | drafting)
+    for threads in suite.threads or [default_threads()]:
+        with (
+            exlkit.load(name, **drafting, threads=threads) as drafting_model,
+            exlkit.load(name, **plain, threads=threads) as plain_model,
+        ):
+            results["backend"] = drafting_model.backend
+            for task in TASKS:
+                row = _measure_task(task, drafting_model, plain_model, suite, progress)
+                results["rows"].append({"test": task, "threads": threads, **row})
     return results
+
+
+def _measure_task(
+    task: str,
+    drafting_model: exlkit.Model,
+    plain_model: exlkit.Model,
+    suite: Suite,
+    progress: ShowProgress,
+) -> dict[str, Any]:
+    token_count = max(2, *suite.n_gen)
+    drafting_rates = []
+    plain_rates = []
+    for seed in tracked(range(suite.repetitions + 1), task, progress):
+        drafting_rates.append(_decode_rate(drafting_model, task, seed, token_count))
+        plain_rates.append(_decode_rate(plain_model, task, seed, token_count))
+    del drafting_rates[0], plain_rates[0]  # the first run warms up
+    baseline = summarize(plain_rates, "ts") | paired_ratio(drafting_rates, plain_rates)
+    return {**summarize(drafting_rates, "ts"), "peers": {"no drafting": baseline}}
+
+
+def _decode_rate(model: exlkit.Model, task: str, seed: int, token_count: int) -> float:
+    request, temperature = TASKS[task]
+    prompt = [{"role": "user", "content": request}] if model.info.chat_template else request
+    options: dict[str, Any] = {**SAMPLING, "temperature": temperature, "seed": seed}
+    arrivals = [
+        time.perf_counter() for _ in model.stream(prompt, max_tokens=token_count, **options)
+    ]
+    return (token_count - 1) / (arrivals[-1] - arrivals[0])

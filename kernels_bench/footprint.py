@@ -1,6 +1,7 @@
-"""Load time and peak memory, in a process that does nothing else."""
+"""Measures a model's load time and peak memory, in a process that does nothing else."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -12,25 +13,47 @@ from typing import Any
 import exlkit
 
 
-def measure_footprint(folder: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
-    request = json.dumps([str(folder), settings], default=str)
-    done = subprocess.run(
-        [sys.executable, "-m", __name__], input=request, capture_output=True, text=True
+def start_module(module: str, *arguments: str, **popen_keywords: Any) -> "subprocess.Popen[str]":
+    """Start `python -m module`, with the same import path as this process has.
+
+    Left alone, Python would search the current folder first. Inside a clone of exlkit it would
+    then find the sources, which lack the extension that the installed package has.
+    """
+    import_path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", module, *arguments],
+        env={**os.environ, "PYTHONPATH": import_path},
+        text=True,
+        errors="replace",
+        **popen_keywords,
     )
-    if done.returncode:
-        reason = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
+
+
+def measure_footprint(folder: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Load a model with these keywords of `load`, and return its load time and its sizes."""
+    request = json.dumps([str(folder), settings], default=str)
+    pipe = subprocess.PIPE
+    with start_module(__name__, stdin=pipe, stdout=pipe, stderr=pipe) as process:
+        output, errors = process.communicate(request)
+    if process.returncode:
+        reason = _last_line(errors) or f"status {process.returncode}"
         raise exlkit.ExlkitError(f"{folder} did not load: {reason}")
-    figures: dict[str, Any] = json.loads(done.stdout.strip().rpartition("\n")[2])
+    figures: dict[str, Any] = json.loads(_last_line(output))
     return figures
+
+
+def _last_line(text: str) -> str:
+    return text.strip().rpartition("\n")[2]
 
 
 def _peak_bytes() -> int | None:
     if sys.platform == "win32":
         return None
     # getrusage would include the parent's peak on Linux, where it survives exec.
-    if (status := Path("/proc/self/status")).exists():
-        found = re.search(r"VmHWM:\s*(\d+) kB", status.read_text(errors="replace"))
-        return int(found[1]) * 1024 if found else None
+    status = Path("/proc/self/status")
+    if status.exists():
+        match = re.search(r"VmHWM:\s*(\d+) kB", status.read_text(errors="replace"))
+        return int(match[1]) * 1024 if match else None
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -85,8 +85,8 @@ def _measure(run: Run, options: argparse.Namespace) -> bool:
         return True
     suite = Suite(
         shape=options.shape,
-        format=run.format,
-        bits=run.bits,
+        format=[run.format],
+        bits=[run.bits],
         n_prompt=[options.p],
         n_gen=[options.n],
         n_depth=[0],

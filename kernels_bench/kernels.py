@@ -1,6 +1,5 @@
 """Times the CPU kernels alone, on more data than any cache holds."""
 
-import dataclasses
 import statistics
 import time
 from collections.abc import Callable
@@ -11,11 +10,12 @@ import numpy as np
 from exlkit.backends.cpu.machine import default_threads, instruction_set, start_runtime
 from exlkit.checkpoint.formats import exl2
 from exlkit.checkpoint.formats.quantized import QuantizedWeight
-from exlkit.families.architecture import Architecture, read_architecture
+from exlkit.families.decoder import Decoder, Experts
+from exlkit.families.registry import read_decoder
 from exlkit.util.files import JsonObject
 from exlkit.util.progress import tracked
 from kernels_bench.machine import measure_bandwidth
-from kernels_bench.results import new_results, spread
+from kernels_bench.results import new_results, summarize
 from kernels_bench.shapes import SHAPES
 from kernels_bench.suite import Suite
 from kernels_bench.synthetic import random_words
@@ -30,10 +30,10 @@ Kernel = tuple[str, Callable[[], object], int, int]
 
 
 def run_kernel_suite(suite: Suite, progress: bool) -> dict[str, Any]:
-    shape = read_architecture(JsonObject("the shape", SHAPES[suite.shape or "tinyllama-1.1b"]))
-    results = new_results(dataclasses.asdict(suite))
+    shape = read_decoder(JsonObject("the shape", SHAPES[suite.shape or "tinyllama-1.1b"]))
+    results = new_results(suite.as_settings())
     results["backend"] = f"cpu ({instruction_set()})"
-    widths = [suite.bits] if suite.bits else exl2.WIDTHS
+    widths = suite.bits or exl2.WIDTHS
     groups = [
         (threads, bits)
         for threads in suite.threads or [default_threads()]
@@ -53,7 +53,7 @@ def run_kernel_suite(suite: Suite, progress: bool) -> dict[str, Any]:
                 {
                     "test": name,
                     "threads": threads,
-                    **spread([macs / one / 1e9 for one in seconds], "gmacs"),
+                    **summarize([macs / one / 1e9 for one in seconds], "gmacs"),
                     "gb_s": size / typical / 1e9,
                     "bandwidth_gb_s": bandwidth / 1e9,
                     "bandwidth_share": size / typical / bandwidth,
@@ -68,11 +68,14 @@ def _seconds(run: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def _matmul(runtime: "Runtime", shape: Architecture, bits: int, group_size: int) -> list[Kernel]:
+def _matmul(runtime: "Runtime", shape: Decoder, bits: int, group_size: int) -> list[Kernel]:
     """The gate projections of all layers, each with its inputs in a random order."""
     from exlkit.backends.cpu.matrices import pack
 
-    rng, inputs, outputs = np.random.default_rng(0), shape.hidden_size, shape.intermediate_size
+    rng = np.random.default_rng(0)
+    mlp = shape.layers[0].mlp
+    projection = mlp.experts[0].up if isinstance(mlp, Experts) else mlp.up
+    inputs, outputs = projection.inputs, projection.outputs
     sizes = np.diff([*range(0, inputs, group_size), inputs]).astype(np.int32)
     weight = QuantizedWeight(
         outputs=outputs,
@@ -84,11 +87,11 @@ def _matmul(runtime: "Runtime", shape: Architecture, bits: int, group_size: int)
         scales=np.full((len(sizes), outputs), 0.01, np.float16),
         zeros=None,
     )
-    matrices = [pack(runtime, weight) for _ in range(3 * shape.layers)]
+    matrices = [pack(runtime, weight) for _ in range(3 * len(shape.layers))]
 
     def kernel(count: int) -> Kernel:
         rows = rng.standard_normal((count, inputs), np.float32)
-        used = matrices if count <= 8 else matrices[: shape.layers]  # these wait on no memory
+        used = matrices if count <= 8 else matrices[: len(shape.layers)]  # these wait on no memory
 
         def run() -> None:
             for matrix in used:
@@ -100,7 +103,7 @@ def _matmul(runtime: "Runtime", shape: Architecture, bits: int, group_size: int)
     return [kernel(count) for count in ROW_COUNTS]
 
 
-def _attention(runtime: "Runtime", shape: Architecture) -> list[Kernel]:
+def _attention(runtime: "Runtime", shape: Decoder) -> list[Kernel]:
     from exlkit.backends.cpu._native import PAGE_SIZE, Program
 
     pages, sequences = ATTENTION_DEPTH // PAGE_SIZE, 4
@@ -109,13 +112,13 @@ def _attention(runtime: "Runtime", shape: Architecture) -> list[Kernel]:
         runtime,
         max_rows=PAGE_SIZE,
         pages=pages * sequences,
-        layers=shape.layers,
+        layers=len(shape.layers),
         heads=shape.heads,
         kv_heads=shape.kv_heads,
         head_dim=shape.head_dim,
     )
     q, k, v, output = (program.add_buffer(width) for width in (queries, keys, keys, queries))
-    for layer in range(shape.layers):
+    for layer in range(len(shape.layers)):
         program.add_attention(layer, q, k, v, output, scale=shape.head_dim**-0.5)
     program.add_keep_wanted([])
     program.set_output(output)
@@ -131,7 +134,7 @@ def _attention(runtime: "Runtime", shape: Architecture) -> list[Kernel]:
                 program.run(rows[:count], [span])
 
         seen = count * ATTENTION_DEPTH - count * (count - 1) // 2
-        macs = sequences * shape.layers * 2 * queries * seen
+        macs = sequences * len(shape.layers) * 2 * queries * seen
         return f"attention x{count} @ d{ATTENTION_DEPTH}", run, program.cache_bytes, macs
 
     return [kernel(1), kernel(32)]

@@ -1,4 +1,4 @@
-"""What a result was measured on."""
+"""Describes the machine and the software that a result was measured on."""
 
 import os
 import platform
@@ -10,28 +10,36 @@ from typing import Any
 
 from exlkit.backends.cpu.machine import start_runtime
 
-# Several times the largest caches, so that it is memory that is read.
+# This is several times the size of the largest caches, so that the read comes from memory.
 _BUFFER_BYTES = 1 << 30
 
 
 def measure_bandwidth(threads: int | None, size: int = _BUFFER_BYTES) -> float:
-    """Bytes a second in a plain read by all threads: the best of three passes."""
+    """Return the bytes a second of a plain read by all threads, in the best of three passes."""
     return max(start_runtime(threads).measure_bandwidth(size, 3))
 
 
 def describe_hardware() -> dict[str, Any]:
-    cpuinfo = Path("/proc/cpuinfo")
-    named = cpuinfo.exists() and re.search(r"model name\s*: (.*)", cpuinfo.read_text())
     return {
-        "cpu": named[1] if named else platform.processor() or platform.machine(),
+        "cpu": _processor_name(),
         "logical_cpus": os.cpu_count(),
         "system": f"{platform.system()} {platform.machine()}",
     }
 
 
 def describe_versions(*packages: str) -> dict[str, str]:
+    """Return the versions of Python and of those of the packages that are installed."""
     versions = {"python": platform.python_version()}
     for name in packages:
         with suppress(metadata.PackageNotFoundError):  # a checkout can run without being installed
             versions[name] = metadata.version(name)
     return versions
+
+
+def _processor_name() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    if cpuinfo.exists():
+        match = re.search(r"model name\s*: (.*)", cpuinfo.read_text(errors="replace"))
+        if match:
+            return match[1]
+    return platform.processor() or platform.machine()

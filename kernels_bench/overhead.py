@@ -1,7 +1,7 @@
-"""What a token costs outside the forward pass: python -m kernels_bench.overhead
+"""Measures what a token costs outside the forward pass: `python -m kernels_bench.overhead`.
 
-On a GPU this is what limits small models. The logits are the starter model's own, from a story it
-writes, widened to Qwen's vocabulary by repeating their unlikely part.
+On a GPU this is what limits small models. The logits are the starter model's own, from a story that
+it writes, widened to Qwen's vocabulary by repeating their unlikely part.
 """
 
 import itertools
@@ -10,24 +10,28 @@ import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from numpy.typing import NDArray
 
 import exlkit
+from exlkit.backends.cpu.backend import CpuBackend
 from exlkit.backends.protocol import Span
 from kernels_bench.shapes import SHAPES
 from kernels_bench.synthetic import write_random_model
 
 VOCAB_SIZE = 151936
 TOKENS = 200
+RUNS = 9
 
 
 def real_logits() -> NDArray[np.float32]:
+    """Return TOKENS rows of VOCAB_SIZE logits that are as peaked as a trained model's."""
     with exlkit.load() as model:
         request = [{"role": "user", "content": "Write a long story about a lighthouse."}]
         story = model.generate(request, max_tokens=TOKENS, seed=0, ignore_eos=True)
-        logits = model.logits(story.prompt_token_ids + story.token_ids)[-TOKENS:]
+        logits = model.logits(story.prompt_token_ids + story.token_ids, last=TOKENS)
     unlikely = np.minimum(logits, np.percentile(logits, 90, axis=1, keepdims=True))
     return np.hstack([logits, unlikely, unlikely, unlikely], dtype=np.float32)[:, :VOCAB_SIZE]
 
@@ -35,23 +39,28 @@ def real_logits() -> NDArray[np.float32]:
 def milliseconds_outside(
     model: exlkit.Model, logits: NDArray[np.float32], temperature: float
 ) -> float:
-    """Scheduling, sampling, decoding to text, and handing it to the reader's thread."""
-    rows, inside = itertools.cycle(logits), 0.0
+    """Return the mean time to schedule a token, sample it, decode it and hand it to the reader.
 
-    def replay(spans: Sequence[Span]) -> NDArray[np.float32]:
-        nonlocal inside
+    The forward pass is replaced by a copy of the next row of `logits`, whose time is not counted.
+    """
+    rows = itertools.cycle(logits)
+    seconds_inside = 0.0
+
+    def replay(backend: CpuBackend, spans: Sequence[Span]) -> NDArray[np.float32]:
+        nonlocal seconds_inside
         began = time.perf_counter()
         row: NDArray[np.float32] = next(rows)[None].copy()
-        inside += time.perf_counter() - began
+        seconds_inside += time.perf_counter() - began
         return row
 
-    model._worker.engine.backend.forward = replay  # type: ignore[method-assign]
-    began = time.perf_counter()
-    stream = model.stream(
-        [5], max_tokens=TOKENS, temperature=temperature, top_p=0.95, ignore_eos=True
-    )
-    count = sum(1 for _ in stream)
-    return 1000 * (time.perf_counter() - began - inside) / count
+    with mock.patch.object(CpuBackend, "forward", replay):
+        began = time.perf_counter()
+        stream = model.stream(
+            [5], max_tokens=TOKENS, temperature=temperature, top_p=0.95, ignore_eos=True
+        )
+        count = sum(1 for _ in stream)
+        seconds = time.perf_counter() - began
+    return 1000 * (seconds - seconds_inside) / count
 
 
 def main() -> None:
@@ -60,8 +69,11 @@ def main() -> None:
         write_random_model(Path(folder), SHAPES["tiny"] | {"vocab_size": VOCAB_SIZE}, "gptq")
         with exlkit.load(folder, backend="cpu") as model:
             for temperature in (0, 0.7, 1):
-                times = [milliseconds_outside(model, logits, temperature) for _ in range(9)]
-                print(f"temperature {temperature}: {statistics.median(times):.2f} ms a token")
+                times = [milliseconds_outside(model, logits, temperature) for _ in range(RUNS)]
+                print(
+                    f"temperature {temperature}: {statistics.median(times):.3f} ms a token "
+                    f"({min(times):.3f} to {max(times):.3f})"
+                )
 
 
 if __name__ == "__main__":

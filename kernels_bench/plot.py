@@ -1,80 +1,184 @@
-"""Draws a run's curves, one panel for each thing that was varied."""
+"""Draws results, with one panel for each thing that was varied."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from exlkit.util.errors import ExlkitError
 from exlkit.util.extras import import_extra
-from kernels_bench.results import unit_of
+from kernels_bench.results import models_of, unit_of
 
-# Title, x label and y label.
-Panel = tuple[str, str, str]
+_PANELS_A_ROW = 3
 
 
-def check_plot(path: Path) -> Any:
-    """Call it before a long run, too. Returns matplotlib's figure module."""
+class _Panel(NamedTuple):
+    title: str
+    x_label: str
+    y_label: str
+
+
+class _Point(NamedTuple):
+    x: int
+    y: float
+    deviation: float
+
+
+# The points of each curve in a panel, by the curve's label.
+Curves = dict[str, list[_Point]]
+
+
+def check_plot(path: Path) -> None:
+    """Raise if no plot could be saved at this path. Call it before a long run."""
     if path.suffix.lower() not in (".png", ".svg", ".pdf") or not path.parent.is_dir():
         raise ExlkitError(f"--plot is {path}, and should be a .png, .svg or .pdf in a folder here.")
-    return import_extra("matplotlib.figure", "--plot", '".[bench]"')
+    _import_matplotlib()
 
 
 def draw(results: Mapping[str, Any], path: Path) -> None:
-    curves: dict[Panel, dict[str, list[tuple[int, float, float]]]]
-    curves = defaultdict(lambda: defaultdict(list))
-    for row in results["rows"]:
-        unit = unit_of(row)
-        for panel, x, variant in _places(row, results["settings"]):
-            sides = {"exlkit" if unit == "ts" else "": row, **row.get("peers", {})}
-            for name, side in sides.items() if panel[1] != "streams" else [("exlkit", row)]:
-                point = x, side[f"avg_{unit}"], side[f"stddev_{unit}"]
-                curves[panel][f"{name} {variant}".strip()].append(point)
+    """Save a plot of a run's speeds, and of its models' quality if that was measured."""
+    models = models_of(results)
+    subtitle = f"{results['hardware']['cpu']}, {results['backend']}"
+    if len(models) == 1:
+        model = models[0]
+        subtitle = f"{model['name']}, {model['format']} {model['bits_per_weight']} bits\n{subtitle}"
+    _save(path, subtitle, [model for model in models if "quality" in model], _panels(results))
 
-    # A panel whose lines are all single points adds nothing beside one that has a curve.
-    varied = {
-        k: lines for k, lines in curves.items() if any(len(one) > 1 for one in lines.values())
-    }
-    curves = varied or curves
-    figure = check_plot(path).Figure(
-        figsize=(max(6.4, 4.2 * len(curves)), 3.8), layout="constrained"
-    )
-    panels = zip(figure.subplots(1, len(curves), squeeze=False)[0], curves.items(), strict=True)
-    for axes, ((title, x_label, y_label), lines) in panels:
-        ticks = sorted({x for points in lines.values() for x, _, _ in points})
-        for label, points in lines.items():
-            xs, means, deviations = zip(*sorted(points), strict=True)
+
+def draw_quality(models: Sequence[Mapping[str, Any]], path: Path) -> None:
+    """Save a plot of some models' quality against their size."""
+    _save(path, f"Scored on {models[0]['quality']['text']}", models, {})
+
+
+def _import_matplotlib() -> Any:
+    return import_extra("matplotlib", "--plot", '".[bench]"')
+
+
+def _save(
+    path: Path, title: str, scored: Sequence[Mapping[str, Any]], panels: Mapping[_Panel, Curves]
+) -> None:
+    matplotlib = _import_matplotlib()
+    figure_class = import_extra("matplotlib.figure", "--plot", '".[bench]"').Figure
+    count = len(panels) + 1 if scored else len(panels)
+    rows = math.ceil(count / _PANELS_A_ROW)
+    columns = math.ceil(count / rows)
+    # A model's name may hold dollar signs, which would otherwise be read as mathematics.
+    with matplotlib.rc_context({"text.parse_math": False}):
+        figure = figure_class(figsize=(max(6.4, 4.4 * columns), 3.8 * rows), layout="constrained")
+        axes = (figure.add_subplot(rows, columns, index + 1) for index in range(count))
+        if scored:
+            _draw_quality(next(axes), scored)
+        for panel, curves in panels.items():
+            _draw_speed(next(axes), panel, curves)
+        figure.suptitle(title, fontsize="medium")
+        figure.savefig(path, dpi=110)
+
+
+def _draw_quality(axes: Any, models: Sequence[Mapping[str, Any]]) -> None:
+    has_reference = "kl_divergence" in models[0]["quality"]
+    key, error_key = ("perplexity", "standard_error")
+    if has_reference:
+        key, error_key = ("kl_divergence", "kl_divergence_error")
+    markers = []
+    for model in models:
+        quality = model["quality"]
+        megabytes = model["file_bytes"] / 1e6
+        markers.append(
+            axes.errorbar(megabytes, quality[key], quality[error_key], fmt="o", capsize=3)
+        )
+    if has_reference and all(model["quality"][key] > 0 for model in models):
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter("")
+    y_label = "KL divergence" if has_reference else "perplexity"
+    axes.set(title="Quality (lower is better)", xlabel="file size, MB", ylabel=y_label)
+    axes.grid(alpha=0.3)
+    axes.legend(markers, [model["label"] for model in models], fontsize="small")
+
+
+def _draw_speed(axes: Any, panel: _Panel, curves: Curves) -> None:
+    """Draw a panel as lines, or as bars if it has only one x."""
+    ticks = sorted({point.x for points in curves.values() for point in points})
+    handles = []
+    for index, points in enumerate(curves.values()):
+        xs, ys, deviations = zip(*sorted(points), strict=True)
+        if len(ticks) == 1:
+            place = index - (len(curves) - 1) / 2
+            handles.append(axes.bar(place, ys, yerr=deviations, capsize=3))
+        else:
             places = [ticks.index(x) for x in xs]
-            axes.errorbar(places, means, deviations, label=label, marker="o", capsize=3)
-        axes.set_xticks(range(len(ticks)), map(str, ticks))
-        axes.set(title=title, xlabel=x_label, ylabel=y_label, ylim=(0, axes.get_ylim()[1] * 1.1))
-        axes.grid(alpha=0.3)
-        axes.legend(fontsize="small", loc="best")
-    model = results.get("model")
-    subject = (
-        f"{model['name']}, {model['format']} {model['bits_per_weight']} bits\n" if model else ""
-    )
-    figure.suptitle(
-        f"{subject}{results['hardware']['cpu']}, {results['backend']}", fontsize="medium"
-    )
-    figure.savefig(path, dpi=110)
+            handles.append(axes.errorbar(places, ys, deviations, marker="o", capsize=3))
+    axes.set_xticks(range(len(ticks)), map(str, ticks))
+    # Bars fill the panel, so the legend needs room above them.
+    headroom = 1.1 + 0.13 * len(curves) if len(ticks) == 1 else 1.1
+    axes.set_ylim(0, axes.get_ylim()[1] * headroom)
+    axes.set(title=panel.title, xlabel=panel.x_label, ylabel=panel.y_label)
+    axes.grid(alpha=0.3, axis="y")
+    axes.legend(handles, list(curves), fontsize="small")
 
 
-def _places(
-    row: Mapping[str, Any], settings: Mapping[str, Any]
-) -> Iterator[tuple[Panel, int, str]]:
-    """The panels that a row belongs in, with its x there and what sets its curve apart."""
-    threads = f" t{row['threads']}" if len(settings["threads"] or ()) > 1 else ""
+def _panels(results: Mapping[str, Any]) -> dict[_Panel, Curves]:
+    rows = results["rows"]
+    panels: dict[_Panel, Curves] = defaultdict(lambda: defaultdict(list))
+    for row in rows:
+        unit = unit_of(row)
+        for panel, x, details in _placements(row, rows):
+            for name, figures in _sides(row, with_peers=panel.x_label != "streams").items():
+                label = " ".join([name, *details]).strip()
+                point = _Point(x, figures[f"avg_{unit}"], figures[f"stddev_{unit}"])
+                panels[panel][label].append(point)
+        if "url" in row:
+            panel = _Panel("First token, median", "clients", "ms")
+            label = " ".join([row["url"], *_varied(row, rows, n_prompt="pp", n_gen="tg")])
+            panels[panel][label].append(_Point(row["clients"], row["first_token_p50_ms"], 0))
+    # A panel with a single point adds nothing beside one that compares something.
+    informative = {
+        panel: curves for panel, curves in panels.items() if sum(map(len, curves.values())) > 1
+    }
+    return informative or panels
+
+
+def _sides(row: Mapping[str, Any], with_peers: bool) -> dict[str, Mapping[str, Any]]:
+    """Return the figures of a row, its old run and its peers, by the names of their curves."""
+    name = row.get("model") or row.get("url") or ("exlkit" if unit_of(row) == "ts" else "")
+    sides = {f"{name} (old)": row["old"], f"{name} (new)": row} if "old" in row else {name: row}
+    if with_peers:
+        for peer_name, figures in row.get("peers", {}).items():
+            sides[f"{peer_name}, beside {name}" if "model" in row else peer_name] = figures
+    return sides
+
+
+def _placements(
+    row: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]
+) -> Iterator[tuple[_Panel, int, list[str]]]:
+    """Yield each panel that a row belongs in, its x there, and what sets its curve apart."""
     if unit_of(row) == "gmacs":
-        name, _, rest = row["test"].partition(" x")
-        yield ("Kernels", "rows", "GMAC/s"), int(rest.split()[0]), name + threads
-        return
-    depth = f"@ d{row['n_depth']}" if row["n_depth"] else ""
-    if row["n_prompt"]:
-        yield ("Prompt", "prompt length", "tokens/s"), row["n_prompt"], depth + threads
-        return
-    length = f"tg{row['n_gen']}" if len(settings["n_gen"]) > 1 else ""
-    if row["streams"] == 1:
-        yield ("Decode", "depth", "tokens/s"), row["n_depth"], length + threads
-    if max(settings["streams"]) > 1:
-        yield ("Decode, in total", "streams", "tokens/s"), row["streams"], length + depth + threads
+        kernel, _, rest = row["test"].partition(" x")
+        details = [kernel, *_varied(row, rows, threads="t")]
+        yield _Panel("Kernels", "rows", "GMAC/s"), int(rest.split()[0]), details
+    elif "url" in row:
+        details = _varied(row, rows, n_prompt="pp", n_gen="tg")
+        yield _Panel("Throughput, in total", "clients", "tokens/s"), row["clients"], details
+    elif row["n_prompt"]:
+        details = _varied(row, rows, n_depth="@ d", threads="t")
+        yield _Panel("Prompt", "prompt length", "tokens/s"), row["n_prompt"], details
+    else:
+        decode_rows = [other for other in rows if other["n_gen"]]
+        if row["streams"] == 1:
+            details = _varied(row, decode_rows, n_gen="tg", threads="t")
+            yield _Panel("Decode", "depth", "tokens/s"), row["n_depth"], details
+        if any(other["streams"] > 1 for other in decode_rows):
+            details = _varied(row, decode_rows, n_gen="tg", n_depth="@ d", threads="t")
+            yield _Panel("Decode, in total", "streams", "tokens/s"), row["streams"], details
+
+
+def _varied(
+    row: Mapping[str, Any], rows: Sequence[Mapping[str, Any]], **prefixes: str
+) -> list[str]:
+    """Return a row's value, after its prefix, for each of these keys that differs between rows."""
+    return [
+        f"{prefix}{row[key]}"
+        for key, prefix in prefixes.items()
+        if any(other[key] != row[key] for other in rows)
+    ]

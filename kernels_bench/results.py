@@ -1,23 +1,23 @@
-"""The stored form of a run, and comparison with an earlier one. docs/benchmarks.md has its keys."""
+"""The stored form of a run, and the statistics in it. docs/benchmarks.md lists its keys."""
 
-import math
 import statistics
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from exlkit.util.errors import ExlkitError
 from exlkit.util.files import JsonObject, is_positive
 from kernels_bench.machine import describe_hardware, describe_versions
 
+# Keys may be added within a version. None is ever removed or given another meaning.
 VERSION = 1
-
-# Student's t at 95%, two-sided, for 1, 2, ... degrees of freedom. The last serves for all beyond.
-_T_VALUES = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23)
 
 
 def new_results(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return results that have no rows yet, for a run that starts now on this machine."""
     return {
         "version": VERSION,
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -28,7 +28,8 @@ def new_results(settings: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def spread(samples: Sequence[float], unit: str) -> dict[str, Any]:
+def summarize(samples: Sequence[float], unit: str) -> dict[str, Any]:
+    """Return the samples with their mean, deviation and median, under llama-bench's keys."""
     return {
         f"avg_{unit}": statistics.fmean(samples),
         f"stddev_{unit}": statistics.stdev(samples) if len(samples) > 1 else 0.0,
@@ -37,51 +38,70 @@ def spread(samples: Sequence[float], unit: str) -> dict[str, Any]:
     }
 
 
-def median_ratio(ours: Sequence[float], theirs: Sequence[float]) -> float:
-    """Of runs that were made in pairs."""
-    return statistics.median(one / other for one, other in zip(ours, theirs, strict=True))
+def paired_ratio(
+    numerators: Sequence[float], denominators: Sequence[float], key: str = "ratio"
+) -> dict[str, float]:
+    """Return the median, the lowest and the highest ratio of runs that were made in pairs."""
+    ratios = [above / below for above, below in zip(numerators, denominators, strict=True)]
+    return {key: statistics.median(ratios), f"{key}_min": min(ratios), f"{key}_max": max(ratios)}
+
+
+def percentiles_ms(
+    seconds: Sequence[float], percents: Sequence[int], prefix: str = ""
+) -> dict[str, float]:
+    """Return percentiles of some durations under keys such as p50_ms, if there are any."""
+    if not seconds:
+        return {}
+    return {
+        f"{prefix}p{percent}_ms": 1000 * float(np.percentile(seconds, percent))
+        for percent in percents
+    }
 
 
 def unit_of(row: Mapping[str, Any]) -> str:
+    """Return the suffix of a row's rates: "gmacs" for a kernel, and "ts" for tokens a second."""
     return "gmacs" if "samples_gmacs" in row else "ts"
 
 
-def read_results(path: Path) -> JsonObject:
+def models_of(results: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Return the description of each model that a run loaded."""
+    if "models" in results:
+        return list(results["models"])
+    return [results["model"]] if results.get("model") else []
+
+
+def model_of(results: Mapping[str, Any], row: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the description of a row's model, which is empty if the run loaded none."""
+    for model in models_of(results):
+        if "model" not in row or model.get("label") == row["model"]:
+            return model
+    return {}
+
+
+def read_results(path: Path) -> dict[str, Any]:
+    """Read the results that this or any earlier version of exlkit saved."""
     file = JsonObject.read(path)
     if file.get_int("version") > VERSION:
         raise ExlkitError(
             f"{path} has version {file.get('version')}, and this exlkit reads up to {VERSION}. "
             "Upgrade exlkit."
         )
-    for row in file.get_list("rows") or [None]:
-        samples = row.get(f"samples_{unit_of(row)}") if isinstance(row, dict) else None
-        if not (isinstance(samples, list) and samples and all(map(is_positive, samples))):
-            raise file.invalid("rows", "the rows that `exlkit bench -o json` writes")
-    return file
+    rows = file.get_list("rows")
+    if not rows or not all(map(_is_row, rows)):
+        raise file.invalid("rows", "the rows that `exlkit bench -o json` writes")
+    if not all(isinstance(model, dict) for model in file.get_list("models")):
+        raise file.invalid("models", "a list of objects")
+    results = dict(file.values)
+    for key in ("hardware", "versions", "settings", "model"):
+        results[key] = dict(file.get_object(key).values)
+    for row in rows:
+        unit = unit_of(row)
+        row |= summarize(row[f"samples_{unit}"], unit)
+    return results
 
 
-def add_comparison(results: dict[str, Any], old: JsonObject) -> list[str]:
-    """Gives each row that the old run has too a `change`, and returns what else differs."""
-    earlier = {(row.get("test"), row.get("threads")): row for row in old.get_list("rows")}
-    notes = []
-    for row in results["rows"]:
-        key = f"samples_{unit_of(row)}"
-        if before := earlier.get((row["test"], row["threads"]), {}).get(key):
-            row["change"] = statistics.fmean(row[key]) / statistics.fmean(before) - 1
-            row["beyond_noise"] = _differ(row[key], before)
-        else:
-            notes.append(f"{old.source} has no {row['test']} at {row['threads']} threads.")
-    for section, key in (("hardware", "cpu"), ("model", "name"), ("model", "bits_per_weight")):
-        then, now = old.get_object(section).get(key), results.get(section, {}).get(key)
-        if then != now:
-            notes.append(f"{old.source} has {section} {key} {then}, and this run has {now}.")
-    return notes
-
-
-def _differ(first: Sequence[float], second: Sequence[float]) -> bool | None:
-    """Welch's test, with the smaller sample's degrees of freedom. One run shows no noise."""
-    freedom = min(len(first), len(second), len(_T_VALUES) + 1) - 1
-    if freedom < 1:
-        return None
-    error = math.sqrt(sum(statistics.variance(one) / len(one) for one in (first, second)))
-    return abs(statistics.fmean(first) - statistics.fmean(second)) > _T_VALUES[freedom - 1] * error
+def _is_row(row: Any) -> bool:
+    if not isinstance(row, dict) or not isinstance(row.get("test"), str):
+        return False
+    samples = row.get(f"samples_{unit_of(row)}")
+    return isinstance(samples, list) and len(samples) > 0 and all(map(is_positive, samples))

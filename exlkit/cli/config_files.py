@@ -15,7 +15,7 @@ from exlkit.util.keywords import SWITCH, TEXT, keyword_fields, keyword_names
 
 # The keys that a config may hold beside the keywords of `load` and of a request.
 _COMMAND_KEYS = {"model": TEXT, "system": TEXT, "system_file": TEXT, "raw": SWITCH, "think": SWITCH}
-_PATH_KEYS = ("model", "draft_model", "chat_template", "llama_bench")
+_PATH_KEYS = ("model", "draft_model", "chat_template", "llama_bench", "text", "reference", "keep")
 
 
 def read_toml(path: Path, known_keys: Collection[str]) -> dict[str, Any]:

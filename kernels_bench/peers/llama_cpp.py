@@ -1,100 +1,105 @@
-"""llama-bench, on a GGUF file of random weights in the model's shape."""
+"""The llama-bench program of llama.cpp or ik_llama.cpp, on a model's twin."""
 
 import json
-import math
+import shlex
 import shutil
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from exlkit.checkpoint.folder import Checkpoint
-from exlkit.families.architecture import EMBEDDING, HEAD
-from exlkit.util.errors import ExlkitError
-from exlkit.util.extras import import_extra
+from exlkit.util.errors import ExlkitError, short_repr
 from kernels_bench.suite import Case
 
-# For each type: where a block keeps its float16 scale, and the spread of a random block at scale 1.
-_BLOCKS = {"Q4_0": (0, 4.6), "Q5_0": (0, 9.2), "Q8_0": (0, 74.0), "Q6_K": (208, 1366.0)}
+_ATTENTION_FLAGS = {"-fa", "--flash-attn"}
+_GPU_LAYER_FLAGS = {"-ngl", "--n-gpu-layers"}
+# These say what is measured, which the suite decides for both sides.
+_SUITE_FLAGS = {
+    *("-m", "--model", "-hf", "-hfr", "--hf-repo", "-o", "--output", "-t", "--threads"),
+    *("-p", "--n-prompt", "-n", "--n-gen", "-d", "--n-depth", "-pg", "-gp", "-r", "--repetitions"),
+}
+
+
+class Program:
+    """A llama-bench executable, and the flags that the user has for it."""
+
+    def __init__(self, path: str, flags: str | None) -> None:
+        executable = shutil.which(path)
+        if executable is None:
+            raise ExlkitError(f"--llama-bench is {path}, which is not a program that can run.")
+        self.executable = executable
+        self._flags = _split_flags(flags or "")
+        # Only ik_llama.cpp has -gp, which it offers in the place of -d.
+        self.is_ik = " -gp " in self.call(["--help"]).stdout
+
+    def settings_to_try(self, on_cpu: bool) -> list[list[str]]:
+        """Return the flags of each setting: with flash attention and without, unless one is set."""
+        flags = list(self._flags)
+        if on_cpu and _GPU_LAYER_FLAGS.isdisjoint(flags):
+            flags += ["-ngl", "0"]
+        if _ATTENTION_FLAGS.isdisjoint(flags):
+            return [[*flags, "-fa", "1"], [*flags, "-fa", "0"]]
+        return [flags]
+
+    def call(self, arguments: Sequence[object]) -> subprocess.CompletedProcess[str]:
+        command = [self.executable, *map(str, arguments)]
+        return subprocess.run(command, capture_output=True, text=True, errors="replace")
 
 
 class LlamaBench:
-    def __init__(self, program: str, checkpoint: Checkpoint, file: Path, context: int) -> None:
-        if not (found := shutil.which(program)):
-            raise ExlkitError(f"--llama-bench is {program}, which is not a program that can run.")
-        bits = checkpoint.weights.bits_per_weight
-        kind = "Q4_0" if bits < 4.75 else "Q5_0" if bits < 5.75 else "Q8_0" if bits < 12 else "F16"
-        self.name, self.version = f"llama.cpp {kind}", "unknown"
-        self._program, self._file = found, file
-        write_gguf(file, checkpoint, kind, context)
+    """llama-bench at one choice of flags. Each run is a new process, which warms itself up."""
+
+    def __init__(
+        self, program: Program, flags: Sequence[str], file: Path, type_name: str, weight_bytes: int
+    ) -> None:
+        engine = "ik_llama.cpp" if program.is_ik else "llama.cpp"
+        self.name = f"{engine} {type_name}"
+        self.version = "unknown"  # until it has run
+        self.settings = shlex.join(flags)
+        self.weight_bytes: int | None = weight_bytes
+        self._program = program
+        self._flags = flags
+        self._file = file
 
     def run(self, case: Case, threads: int) -> float:
-        flags = {"-m": self._file, "-p": case.prompt, "-n": case.generate, "-d": case.depth}
-        flags |= {"-t": threads, "-r": 1, "-o": "json"}
-        command = [self._program, *(str(word) for pair in flags.items() for word in pair)]
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        arguments = ["-m", self._file, *self._test_flags(case), "-t", threads, "-r", 1]
+        process = self._program.call([*arguments, "-o", "json", *self._flags])
         try:
-            (row,) = json.loads(done.stdout)
-            self.version = str(row["build_commit"])
-            return float(row["avg_ts"])
-        except (ValueError, KeyError, TypeError):
+            # ik_llama.cpp prints notices before its JSON. A list in a flag gives several rows.
+            start = process.stdout.index("[\n") if self._program.is_ik else 0
+            rows, _ = json.JSONDecoder().raw_decode(process.stdout[start:].lstrip())
+            self.version = str(rows[0]["build_commit"])
+            return max(float(row["avg_ts"]) for row in rows)
+        except (ValueError, LookupError, TypeError):
             raise ExlkitError(
-                f"{self._program} gave no result for {case.name} (status {done.returncode}): "
-                f"{done.stderr.strip()[-300:]}"
+                f"{self._program.executable} {self.settings} gave no result for {case.name} "
+                f"(status {process.returncode}): {process.stderr.strip()[-300:]}"
             ) from None
 
     def close(self) -> None:
-        self._file.unlink()
+        """Do nothing, since no process outlives a run."""
+
+    def _test_flags(self, case: Case) -> list[object]:
+        if not case.depth:
+            return ["-p", case.prompt, "-n", case.generate]
+        if not self._program.is_ik:
+            return ["-p", case.prompt, "-n", case.generate, "-d", case.depth]
+        if case.prompt:
+            raise ExlkitError(
+                f"ik_llama.cpp cannot time a prompt at a depth, as in {case.name}. "
+                "Measure depths in a run of their own, with -p 0."
+            )
+        return ["-p", 0, "-n", 0, "-gp", f"{case.depth},{case.generate}"]
 
 
-def write_gguf(file: Path, checkpoint: Checkpoint, kind: str, context: int) -> None:
-    """The tensors have the types that llama-quantize would give them."""
-    gguf = import_extra("gguf", "--llama-bench", '".[bench]"')
-    shape = checkpoint.architecture
-    writer = gguf.GGUFWriter(file, "llama", use_temp_file=True)
-    writer.add_block_count(shape.layers)
-    writer.add_context_length(context)
-    writer.add_embedding_length(shape.hidden_size)
-    writer.add_feed_forward_length(shape.intermediate_size)
-    writer.add_head_count(shape.heads)
-    writer.add_head_count_kv(shape.kv_heads)
-    writer.add_key_length(shape.head_dim)
-    writer.add_value_length(shape.head_dim)
-    writer.add_rope_dimension_count(shape.head_dim)
-    writer.add_layer_norm_rms_eps(shape.norm_epsilon)
-    writer.add_vocab_size(shape.vocab_size)
-    writer.add_tokenizer_model("none")
-
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, shape.layers)
-    matrices = {EMBEDDING: (shape.vocab_size, shape.hidden_size), **shape.all_linears()}
-    head_kind = kind if kind in ("Q8_0", "F16") else "Q8_0" if shape.hidden_size % 256 else "Q6_K"
-    if shape.tied_head:
-        del matrices[HEAD]
-    rng = np.random.default_rng(0)
-    for module, (outputs, inputs) in matrices.items():
-        own_kind = head_kind if module == (EMBEDDING if shape.tied_head else HEAD) else kind
-        values = _random_tensor(gguf, rng, own_kind, outputs, inputs)
-        raw_type = None if own_kind == "F16" else gguf.GGMLQuantizationType[own_kind]
-        writer.add_tensor(f"{names.get_name(module)}.weight", values, raw_dtype=raw_type)
-    for module, width in shape.all_norms().items():
-        if not module.endswith(("q_norm", "k_norm")):
-            writer.add_tensor(f"{names.get_name(module)}.weight", np.ones(width, np.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
-def _random_tensor(
-    gguf: Any, rng: np.random.Generator, kind: str, outputs: int, inputs: int
-) -> NDArray[Any]:
-    spread = 0.5 / math.sqrt(inputs)
-    if kind == "F16":
-        return (spread * rng.standard_normal((outputs, inputs), np.float32)).astype(np.float16)
-    weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
-    blocks = rng.integers(0, 256, (outputs * inputs // weights, size), np.uint8)
-    place, unit_spread = _BLOCKS[kind]
-    blocks[:, place : place + 2] = np.array([spread / unit_spread], np.float16).view(np.uint8)
-    return blocks.reshape(outputs, -1)
+def _split_flags(text: str) -> list[str]:
+    try:
+        flags = shlex.split(text)
+    except ValueError as error:
+        raise ExlkitError(f"--llama-bench-flags is {short_repr(text)}: {error}.") from None
+    for flag in flags:
+        if flag in _SUITE_FLAGS:
+            raise ExlkitError(
+                f"--llama-bench-flags holds {flag}, which exlkit sets so that both sides run the "
+                "same test. Leave it out."
+            )
+    return flags

@@ -1,7 +1,8 @@
-"""transformers on the CPU, with random float32 weights in the model's shape."""
+"""transformers on the CPU, with random float32 weights in the model's shapes."""
 
 import inspect
 import time
+from typing import Any
 
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.util.extras import import_extra
@@ -10,39 +11,41 @@ from kernels_bench.suite import Case
 
 class Transformers:
     name = "transformers fp32"
+    settings = ""
+    weight_bytes: int | None = None
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._torch = import_extra("torch", "--transformers", "torch transformers")
         transformers = import_extra("transformers", "--transformers", "torch transformers")
         self.version = f"{transformers.__version__}, torch {self._torch.__version__}"
-        values = {**checkpoint.config.values, "model_type": checkpoint.architecture.family}
+        values = {**checkpoint.config.values, "model_type": checkpoint.decoder.family}
         values.pop("quantization_config", None)
         config = transformers.AutoConfig.for_model(**values)
         self._model = transformers.AutoModelForCausalLM.from_config(
             config, dtype=self._torch.float32
         )
         self._model.eval()
+        # Versions of transformers differ in what they call the cache.
+        parameters = inspect.signature(self._model.forward).parameters
+        self._cache_name = "cache" if "cache" in parameters else "past_key_values"
         self.run(Case(8, 0), 1)
 
     def run(self, case: Case, threads: int) -> float:
-        torch, cache = self._torch, None
-        parameters = inspect.signature(self._model.forward).parameters
-        cache_name = "cache" if "cache" in parameters else "past_key_values"  # it was renamed
-
-        def forward(count: int) -> None:
-            nonlocal cache
-            ids = torch.randint(self._model.config.vocab_size, (1, count))
-            output = self._model(ids, use_cache=True, logits_to_keep=1, **{cache_name: cache})
-            cache = getattr(output, cache_name)
-
-        torch.set_num_threads(threads)
-        with torch.inference_mode():
-            if case.depth:
-                forward(case.depth)
+        self._torch.set_num_threads(threads)
+        with self._torch.inference_mode():
+            cache = self._forward(case.depth, None) if case.depth else None
             began = time.perf_counter()
-            for count in [case.prompt] if case.prompt else [1] * case.generate:
-                forward(count)
-            return (case.prompt or case.generate) / (time.perf_counter() - began)
+            if case.prompt:
+                self._forward(case.prompt, cache)
+            for _ in range(case.generate):
+                cache = self._forward(1, cache)
+            return case.timed_tokens / (time.perf_counter() - began)
 
     def close(self) -> None:
         del self._model
+
+    def _forward(self, count: int, cache: Any) -> Any:
+        """Run some random tokens, and return the cache with them added."""
+        ids = self._torch.randint(self._model.config.vocab_size, (1, count))
+        output = self._model(ids, use_cache=True, logits_to_keep=1, **{self._cache_name: cache})
+        return getattr(output, self._cache_name)

@@ -1,61 +1,53 @@
 """That the benchmarks measure what they say. No test here judges a speed."""
 
 import csv
-import json
-import math
+import shutil
 import sys
 
 import numpy as np
 import pytest
-import reference
-import torch
-from helpers import EXL2, GPTQ, ROOT, backend_of, random_ids, read_json, relative_error, write_json
+from helpers import CHECKPOINTS, EXL2, GPTQ, ROOT, read_json
 
 import exlkit
 from exlkit.backends.cpu.backend import CpuBackend
-from exlkit.checkpoint.folder import Checkpoint
-from exlkit.checkpoint.formats import exl2
 from exlkit.cli.bench import read_suite
 from exlkit.cli.main import main
-from exlkit.util.files import JsonObject
-from kernels_bench import kernels, models, report
-from kernels_bench.machine import measure_bandwidth
-from kernels_bench.peers.llama_cpp import write_gguf
-from kernels_bench.results import add_comparison, read_results, spread
-from kernels_bench.shapes import SHAPES
+from kernels_bench import report
+from kernels_bench.footprint import measure_footprint
 from kernels_bench.suite import Case
-from kernels_bench.synthetic import write_random_model
 from kernels_bench.timed import Timer
 
-# Stands in for llama-bench, and reports a rate that shows which flags it was given.
-FAKE_PEER = f"""#!{sys.executable}
+GPTQ_3_BITS = CHECKPOINTS / "tiny-llama-gptq3"
+# Stands in for llama-bench. It logs its arguments, and reports a rate that shows its flags: flash
+# attention doubles decode speed, and halves prompt speed.
+FAKE_PEER = f"""#!{sys.executable} -IS
 import json, sys
+if sys.argv[1] == "--help":
+    sys.exit(print("  -gp <pp,tg>" if "ik" in sys.argv[0][-8:] else "  -d, --n-depth <n>"))
+print(*sys.argv[3:], file=open(sys.argv[0] + ".log", "a"))
 flags = dict(zip(sys.argv[1::2], sys.argv[2::2]))
 assert open(flags["-m"], "rb").read(4) == b"GGUF"
-rate = sum(int(flags[name]) for name in ("-p", "-n", "-d"))
-print(json.dumps([{{"avg_ts": rate, "build_commit": "abc"}}]))
+rate = sum(int(flags.get(name, 0)) for name in ("-p", "-n", "-d")) or 1
+if flags["-fa"] == "1":
+    rate *= 0.5 if int(flags["-p"]) else 2
+if "-rtr" in flags:
+    print("Repacked 15 tensors")
+print(json.dumps([{{"avg_ts": rate, "build_commit": "abc"}}], indent=1))
 """
 
 
-@pytest.fixture(autouse=True)
-def small_bandwidth_buffer(monkeypatch):
-    for module in (models, kernels):
-        monkeypatch.setattr(module, "measure_bandwidth", lambda t: measure_bandwidth(t, 1 << 22))
+def fake_peer(path):
+    path.write_text(FAKE_PEER)
+    path.chmod(0o755)
+    return path
 
 
-@pytest.fixture
-def bench(capsys):
-    def run(*arguments):
-        assert main(["bench", "-o", "json", *map(str, arguments)]) == 0
-        return json.loads(capsys.readouterr().out)
-
-    return run
+def calls_of(peer):
+    return peer.with_suffix(".log").read_text().splitlines()
 
 
 def test_a_whole_run_with_peers_and_a_plot(bench, tmp_path):
-    peer = tmp_path / "llama-bench"
-    peer.write_text(FAKE_PEER)
-    peer.chmod(0o755)
+    peer = fake_peer(tmp_path / "llama-bench")
     results = bench(
         *("--shape", "tiny", "-p", "8,16", "-n", 4, "-d", "0,70", "--streams", "1,3", "-r", 2),
         *("--llama-bench", peer, "--transformers", "--plot", tmp_path / "curves.png"),
@@ -63,19 +55,104 @@ def test_a_whole_run_with_peers_and_a_plot(bench, tmp_path):
     rows = {row["test"]: row for row in results["rows"]}
     names = ["pp8", "pp16", "tg4", "tg4 x3"]
     assert list(rows) == names + [f"{name} @ d70" for name in names]
-    row = rows["tg4 @ d70"]
     assert results["version"] == 1 and results["versions"]["llama.cpp Q4_0"] == "abc"
+    row = rows["tg4 @ d70"]
     assert row["avg_ts"] == pytest.approx(np.mean(row["samples_ts"]))
-    assert row["peers"]["llama.cpp Q4_0"]["ratio"] == pytest.approx(row["median_ts"] / 74)
     assert len(row["peers"]["transformers fp32"]["samples_ts"]) == 2
     assert row["p99_ms"] >= row["p50_ms"] > 0 and row["bandwidth_share"] > 0
     assert results["model"]["peak_memory_bytes"] > results["model"]["weight_bytes"]
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
+    # The peer gets its better attention setting, test by test.
+    decode, prompt = row["peers"]["llama.cpp Q4_0"], rows["pp8"]["peers"]["llama.cpp Q4_0"]
+    assert (decode["median_ts"], decode["settings"]) == (148, "-ngl 0 -fa 1")
+    assert (prompt["median_ts"], prompt["settings"]) == (8, "-ngl 0 -fa 0")
+    assert decode["ratio"] == pytest.approx(row["median_ts"] / 148)
+    assert decode["ratio_min"] == pytest.approx(min(row["samples_ts"]) / 148)
+    assert decode["ratio_max"] == pytest.approx(max(row["samples_ts"]) / 148)
+    speedups = np.divide(rows["tg4 x3 @ d70"]["samples_ts"], row["samples_ts"])
+    assert rows["tg4 x3 @ d70"]["stream_speedup"] == pytest.approx(np.median(speedups))
+
     lines = list(csv.DictReader(report.render(results, "csv").splitlines()))
     assert [line["test"] for line in lines] == list(rows) and lines[0]["hardware.cpu"]
     assert "| tg4 x3 @ d70 |" in report.render(results, "md")
-    assert f"{row['avg_ts']:.1f} ± " in report.render(results, "table")
+    table = report.render(results, "table")
+    assert f"{row['avg_ts']:.1f} ± " in table and f"exlkit {decode['ratio']:.2f}x" in table
+    assert "llama.cpp Q4_0 reads 0.9 MB a token, and exlkit reads 0.9 MB" in table
+
+
+def test_ik_llama_cpp_with_the_users_flags(bench, error_of, no_footprint, tmp_path):
+    peer = fake_peer(tmp_path / "ik-bench")
+    arguments = ["-m", GPTQ, "-n", 4, "-d", 70, "-r", 1, "-t", 1, "--llama-bench", peer]
+    (row,) = bench(*arguments, "-p", 0, "--llama-bench-flags=-rtr 1 -fa 1")["rows"]
+    assert row["peers"]["ik_llama.cpp Q4_0"]["avg_ts"] == 2
+    assert calls_of(peer) == ["-p 0 -n 0 -gp 70,4 -t 1 -r 1 -o json -rtr 1 -fa 1 -ngl 0"]
+    assert "cannot time a prompt at a depth" in error_of("bench", *arguments, "-p", 8)
+    assert "same test" in error_of("bench", *arguments, "--llama-bench-flags=-t 1")
+
+
+def test_several_models_caches_and_threads(no_footprint, capsys, tmp_path):
+    (tmp_path / "text.txt").write_text("The value of the first argument is returned. " * 4)
+    arguments = [
+        *("bench", "-m", GPTQ, "-m", GPTQ_3_BITS, "--cache-bits", "16,8", "-t", "1,2"),
+        *("-p", 0, "-n", 2, "-r", 1, "--text", tmp_path / "text.txt", "--reference", GPTQ),
+        *("--save", tmp_path / "run.json", "--plot", tmp_path / "plot.svg"),
+    ]
+    assert main(list(map(str, arguments))) == 0
+    table, results = capsys.readouterr().out, read_json(tmp_path / "run.json")
+    labels = [f"{folder}, {bits}-bit cache" for folder in (GPTQ, GPTQ_3_BITS) for bits in (16, 8)]
+    wanted = [(label, threads) for label in labels for threads in (1, 2)]
+    assert [(row["model"], row["threads"]) for row in results["rows"]] == wanted
+    divergences = [model["quality"]["kl_divergence"] for model in results["models"]]
+    assert divergences[0] == 0 < divergences[1] < divergences[2]
+    plot = (tmp_path / "plot.svg").read_text()
+    assert all(label in table and label in plot for label in labels)
+    assert "KL divergence" in plot and "same top token" in table
+    lines = list(csv.DictReader(report.render(results, "csv").splitlines()))
+    assert [line["model.label"] for line in lines] == [label for label, _ in wanted]
+
+
+def test_interleaved_models_share_a_peers_runs_and_kept_weights(bench, no_footprint, tmp_path):
+    peer, kept = fake_peer(tmp_path / "llama-bench"), tmp_path / "kept"
+    arguments = [
+        *("--shape", "tiny", "--format", "gptq,exl2", "-p", 8, "-n", 0, "-r", 2, "--interleave"),
+        *("--keep", kept, "--llama-bench", peer, "--llama-bench-flags=-fa 1"),
+    ]
+    rows = bench(*arguments)["rows"]
+    assert [row["model"] for row in rows] == ["tiny-gptq-4bit", "tiny-exl2-4bit"]
+    assert len(calls_of(peer)) == 2 and all("llama.cpp Q4_0" in row["peers"] for row in rows)
+    written = {path: path.stat().st_mtime_ns for path in kept.rglob("*")}
+    bench(*arguments)
+    assert {path: path.stat().st_mtime_ns for path in kept.rglob("*")} == written
+
+
+def test_an_adapter_is_timed_against_none(bench, no_footprint, monkeypatch):
+    adapters, forward = set(), CpuBackend.forward
+
+    def recording(self, spans):
+        adapters.update(span.adapter for span in spans)
+        return forward(self, spans)
+
+    monkeypatch.setattr(CpuBackend, "forward", recording)
+    (row,) = bench("-m", GPTQ, "--lora-rank", 16, "-p", 0, "-n", 4, "-r", 2)["rows"]
+    assert len(row["peers"]["no adapter"]["samples_ts"]) == 2 and adapters == {None, "default"}
+
+
+def test_a_mixture_of_experts_counts_only_the_chosen_ones(bench, no_footprint):
+    folder = ROOT / "tests/data/families/tiny-qwen3-moe-gptq4"
+    results = bench("-m", folder, "-p", 0, "-n", 4, "-r", 1, "--transformers")
+    (row,) = results["rows"]
+    assert row["weight_bytes"] < 0.8 * results["model"]["file_bytes"]
+    read_gb_s = row["avg_ts"] * row["weight_bytes"] / 1e9
+    assert row["bandwidth_share"] == pytest.approx(read_gb_s / row["bandwidth_gb_s"])
+
+
+def test_the_footprints_process_ignores_sources_in_the_current_folder(tmp_path, monkeypatch):
+    (tmp_path / "exlkit").mkdir()
+    (tmp_path / "exlkit/__init__.py").write_text("raise SystemExit('the extension was not built')")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])
+    assert measure_footprint(GPTQ, {})["weight_bytes"] > 0
 
 
 @pytest.mark.parametrize(
@@ -98,48 +175,6 @@ def test_each_counted_token_is_computed(case, tokens, monkeypatch):
     assert len(computed) == tokens
 
 
-@pytest.mark.parametrize(
-    ("kind", "bits"), [("gptq", 3), ("gptq", 8), ("exl2", 4), ("awq", None), ("fp16", None)]
-)
-def test_random_models_are_sound(kind, bits, tmp_path):
-    write_random_model(tmp_path, SHAPES["tiny"], kind, bits)
-    ids = random_ids(30)
-    wanted = reference.logits(reference.with_decoded_weights(tmp_path), ids)
-    with exlkit.load(tmp_path) as model:
-        assert relative_error(model.logits(ids), wanted) < 0.015 and not model.info.warnings
-    assert 2 < wanted.std() < 4
-
-
-def test_random_exl2_is_mixed_as_its_converter_mixes(tmp_path):
-    config = SHAPES["tiny"] | {"intermediate_size": 2048}
-    write_random_model(tmp_path, config, "exl2", 4)
-    bits, sizes = exl2.read_groups(
-        Checkpoint(tmp_path).weights.tensors, "model.layers.0.mlp.down_proj"
-    )
-    assert set(bits) == {3, 4, 5, 6} and set(sizes) == {32, 64, 128}
-    assert np.average(bits, weights=sizes) == pytest.approx(4, abs=0.1)
-
-
-@pytest.mark.parametrize("bits", exl2.WIDTHS)
-def test_every_width_is_held_at_its_own_size(bits, tmp_path):
-    write_random_model(tmp_path, SHAPES["tiny"], "exl2", bits, 32)
-    on_disk = sum(one.nbytes for one in Checkpoint(tmp_path).weights.linears.values())
-    with exlkit.load(tmp_path) as model:
-        assert backend_of(model).weight_bytes < 1.2 * on_disk
-
-
-@pytest.mark.parametrize("kind", ["Q4_0", "Q5_0", "Q8_0"])
-def test_the_peers_file_has_the_shape_and_sane_weights(kind, tmp_path):
-    import gguf
-
-    write_gguf(tmp_path / "peer.gguf", Checkpoint(EXL2), kind, 512)
-    tensors = {one.name: one for one in gguf.GGUFReader(tmp_path / "peer.gguf").tensors}
-    for name, shape in {"blk.1.ffn_down.weight": (256, 448), "output.weight": (503, 256)}.items():
-        values = gguf.dequantize(tensors[name].data, tensors[name].tensor_type)
-        assert values.shape == shape
-        assert values.std() == pytest.approx(0.5 / math.sqrt(shape[1]), rel=0.1)
-
-
 def test_kernel_rows(bench, tmp_path):
     results = bench("--kernels", "--shape", "tiny", "-r", 2, "--plot", tmp_path / "kernels.svg")
     rows = {row["test"]: row for row in results["rows"]}
@@ -154,32 +189,19 @@ def test_drafting_is_timed_against_none(bench):
     assert len(rows[0]["peers"]["no drafting"]["samples_ts"]) == 2
 
 
-def test_comparison_tells_change_from_noise():
-    def run(*rows):
-        return {"rows": [{"test": n, "threads": 2, **spread(s, "ts")} for n, s in rows]}
-
-    old = run(("pp1", [10, 11, 9]), ("pp2", [10, 11, 9]), ("pp3", [10]))
-    new = run(("pp1", [11, 12, 10]), ("pp2", [20, 21, 19]), ("pp3", [30]), ("pp4", [1]))
-    (note,) = add_comparison(new, JsonObject("old.json", old))
-    assert "no pp4" in note and new["rows"][1]["change"] == 1
-    assert [row["beyond_noise"] for row in new["rows"][:3]] == [False, True, None]
-
-
-def test_stored_results_open(bench, tmp_path):
-    stored = ROOT / "tests/data/bench-v1.json"
-    (row,) = bench("-m", EXL2, "-p", 0, "-n", 4, "-r", 2, "-t", 2, "--compare", stored)["rows"]
-    assert row["change"] == pytest.approx(
-        row["avg_ts"] / read_json(stored)["rows"][0]["avg_ts"] - 1
-    )
-    for values, named in [({"version": 2}, "Upgrade"), ({"version": 1, "rows": [3]}, "rows")]:
-        write_json(tmp_path / "old.json", values)
-        with pytest.raises(exlkit.ExlkitError, match=named):
-            read_results(tmp_path / "old.json")
-
-
 def test_the_example_suites_are_valid():
     paths = list((ROOT / "configs/bench").glob("*.toml"))
     assert paths and all(map(read_suite, paths))
+
+
+def test_a_suites_paths_are_found_beside_it(tmp_path):
+    shutil.copytree(GPTQ, tmp_path / "a")
+    (tmp_path / "book.txt").touch()
+    (tmp_path / "suite.toml").write_text('model = ["a", "OWNER/NAME"]\ntext = "book.txt"')
+    assert read_suite(tmp_path / "suite.toml") == {
+        "model": [str(tmp_path / "a"), "OWNER/NAME"],
+        "text": str(tmp_path / "book.txt"),
+    }
 
 
 @pytest.mark.parametrize(
@@ -192,27 +214,11 @@ def test_the_example_suites_are_valid():
         (["-m", GPTQ, "-l", 100], "pp512 needs a context"),
         (["-m", GPTQ, "--plot", "curves.txt"], "--plot is"),
         (["-m", GPTQ, "--llama-bench", "absent"], "not a program"),
+        (["-m", GPTQ, "--save", "absent/run.json"], "--save is"),
+        (["-m", GPTQ, "--reference", GPTQ], "--reference needs --text"),
+        (["-m", GPTQ, "-m", EXL2, "--drafts"], "takes one model"),
+        (["--kernels", "--transformers"], "does not go with --kernels"),
     ],
 )
-def test_mistakes(arguments, named, capsys):
-    assert main(["bench", *map(str, arguments)]) == 1
-    assert named in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("folder", [GPTQ, EXL2])
-def test_perplexity_against_transformers(folder, tmp_path, capsys):
-    text = "The value of the first argument is returned. " * 12
-    (tmp_path / "text.txt").write_text(text)
-    assert (
-        main(["perplexity", str(tmp_path / "text.txt"), "-m", str(folder), "-l", "50", "--json"])
-        == 0
-    )
-    found = json.loads(capsys.readouterr().out)
-
-    tokenizer = reference.transformers.AutoTokenizer.from_pretrained(folder)
-    bos, ids = tokenizer.encode(""), tokenizer.encode(text, add_special_tokens=False)
-    windows = [bos + ids[i : i + 50 - len(bos)] for i in range(0, len(ids), 50 - len(bos))]
-    model, counts = reference.with_decoded_weights(folder), [len(one) - 1 for one in windows]
-    losses = [model(x, labels=x).loss.item() for x in (torch.tensor([one]) for one in windows)]
-    assert found["tokens"] == sum(counts)
-    assert found["perplexity"] == pytest.approx(math.exp(np.average(losses, weights=counts)), 0.01)
+def test_mistakes(arguments, named, error_of, no_footprint):
+    assert named in error_of("bench", *arguments)

@@ -202,7 +202,7 @@ def test_the_ported_example_runs(monkeypatch, capsys):
 
 
 def test_the_speed_check_runs(tmp_path, capsys, pretend, monkeypatch):
-    for module in ("kernels_bench.models", "kernels_bench.peers.exllama"):
+    for module in ("kernels_bench.timed", "kernels_bench.peers.exllama"):
         monkeypatch.setattr(f"{module}.GRAPH_WARM_UP", 4)
     flags = ["--shape", "tiny", "-p", "8", "-n", "4", "-r", "1", "--output", str(tmp_path)]
     status, printed = gpu_check.main(flags), capsys.readouterr().out
