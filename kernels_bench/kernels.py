@@ -1,8 +1,10 @@
 """Times the CPU kernels alone, on more data than any cache holds."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +15,7 @@ from exlkit.checkpoint.formats.quantized import QuantizedWeight
 from exlkit.families.decoder import Decoder, Experts
 from exlkit.families.registry import read_decoder
 from exlkit.util.files import JsonObject
-from exlkit.util.progress import tracked
+from exlkit.util.progress import ShowProgress, tracked
 from kernels_bench.machine import measure_bandwidth
 from kernels_bench.results import new_results, summarize
 from kernels_bench.shapes import SHAPES
@@ -25,57 +27,68 @@ if TYPE_CHECKING:
 
 ROW_COUNTS = (1, 2, 4, 8, 32, 128)
 ATTENTION_DEPTH = 2048
-# A kernel's name, one run of it, and the bytes and multiply-adds of that run.
-Kernel = tuple[str, Callable[[], object], int, int]
+# Up to this many rows, a product waits on memory, and so must be timed on more than a cache holds.
+_MEMORY_BOUND_ROWS = 8
+_SEQUENCES = 4
 
 
-def run_kernel_suite(suite: Suite, progress: bool) -> dict[str, Any]:
-    shape = read_decoder(JsonObject("the shape", SHAPES[suite.shape or "tinyllama-1.1b"]))
+@dataclass(frozen=True, slots=True)
+class _Kernel:
+    """Something to time, with the work that one call of `run` does."""
+
+    name: str
+    run: Callable[[], object]
+    bytes_read: int
+    multiply_adds: int
+
+
+def run_kernel_suite(suite: Suite, progress: ShowProgress) -> dict[str, Any]:
+    """Time the matrix products at each width, and attention, in the sizes of the suite's shape."""
+    decoder = read_decoder(JsonObject("the shape", SHAPES[suite.shape or "tinyllama-1.1b"]))
     results = new_results(suite.as_settings())
     results["backend"] = f"cpu ({instruction_set()})"
-    widths = suite.bits or exl2.WIDTHS
-    groups = [
-        (threads, bits)
-        for threads in suite.threads or [default_threads()]
-        for bits in (*widths, None)
-    ]
+    widths = [*(suite.bits or exl2.WIDTHS), None]  # None stands for attention
+    groups = list(itertools.product(suite.threads or [default_threads()], widths))
     for threads, bits in tracked(groups, "Measuring", progress):
         runtime = start_runtime(threads)
         if bits is None:
-            kernels = _attention(runtime, shape)
+            kernels = _attention_kernels(runtime, decoder)
         else:
-            kernels = _matmul(runtime, shape, bits, suite.group_size or 128)
+            kernels = _matmul_kernels(runtime, decoder, bits, suite.group_size or 128)
         bandwidth = measure_bandwidth(threads)
-        for name, run, size, macs in kernels:
-            seconds = [_seconds(run) for _ in range(suite.repetitions + 1)][1:]
-            typical = statistics.median(seconds)
-            results["rows"].append(
-                {
-                    "test": name,
-                    "threads": threads,
-                    **summarize([macs / one / 1e9 for one in seconds], "gmacs"),
-                    "gb_s": size / typical / 1e9,
-                    "bandwidth_gb_s": bandwidth / 1e9,
-                    "bandwidth_share": size / typical / bandwidth,
-                }
-            )
+        for kernel in kernels:
+            figures = _measure(kernel, suite.repetitions, bandwidth)
+            results["rows"].append({"test": kernel.name, "threads": threads, **figures})
     return results
 
 
-def _seconds(run: Callable[[], object]) -> float:
-    began = time.perf_counter()
-    run()
-    return time.perf_counter() - began
+def _measure(kernel: _Kernel, repetitions: int, bandwidth: float) -> dict[str, Any]:
+    kernel.run()  # this warms up
+    durations = []
+    for _ in range(repetitions):
+        began = time.perf_counter()
+        kernel.run()
+        durations.append(time.perf_counter() - began)
+    bytes_per_second = kernel.bytes_read / statistics.median(durations)
+    return {
+        **summarize([kernel.multiply_adds / seconds / 1e9 for seconds in durations], "gmacs"),
+        "gb_s": bytes_per_second / 1e9,
+        "bandwidth_gb_s": bandwidth / 1e9,
+        "bandwidth_share": bytes_per_second / bandwidth,
+    }
 
 
-def _matmul(runtime: "Runtime", shape: Decoder, bits: int, group_size: int) -> list[Kernel]:
-    """The gate projections of all layers, each with its inputs in a random order."""
+def _matmul_kernels(
+    runtime: "Runtime", decoder: Decoder, bits: int, group_size: int
+) -> list[_Kernel]:
+    """Return products of each number of rows with act-order matrices of the MLP's size."""
     from exlkit.backends.cpu.matrices import pack
 
     rng = np.random.default_rng(0)
-    mlp = shape.layers[0].mlp
+    mlp = decoder.layers[0].mlp
     projection = mlp.experts[0].up if isinstance(mlp, Experts) else mlp.up
-    inputs, outputs = projection.inputs, projection.outputs
+    inputs = projection.inputs
+    outputs = projection.outputs
     sizes = np.diff([*range(0, inputs, group_size), inputs]).astype(np.int32)
     weight = QuantizedWeight(
         outputs=outputs,
@@ -87,54 +100,59 @@ def _matmul(runtime: "Runtime", shape: Decoder, bits: int, group_size: int) -> l
         scales=np.full((len(sizes), outputs), 0.01, np.float16),
         zeros=None,
     )
-    matrices = [pack(runtime, weight) for _ in range(3 * len(shape.layers))]
+    matrices = [pack(runtime, weight) for _ in range(3 * len(decoder.layers))]
 
-    def kernel(count: int) -> Kernel:
+    def kernel(count: int) -> _Kernel:
         rows = rng.standard_normal((count, inputs), np.float32)
-        used = matrices if count <= 8 else matrices[: len(shape.layers)]  # these wait on no memory
+        used = matrices if count <= _MEMORY_BOUND_ROWS else matrices[: len(decoder.layers)]
 
         def run() -> None:
             for matrix in used:
                 runtime.multiply(matrix, rows)
 
-        size, macs = len(used) * used[0].nbytes, len(used) * count * inputs * outputs
-        return f"matmul {bits}-bit x{count}", run, size, macs
+        bytes_read = len(used) * used[0].nbytes
+        multiply_adds = len(used) * count * inputs * outputs
+        return _Kernel(f"matmul {bits}-bit x{count}", run, bytes_read, multiply_adds)
 
     return [kernel(count) for count in ROW_COUNTS]
 
 
-def _attention(runtime: "Runtime", shape: Decoder) -> list[Kernel]:
+def _attention_kernels(runtime: "Runtime", decoder: Decoder) -> list[_Kernel]:
+    """Return the attention of every layer for a few sequences, at 1 and 32 rows each."""
     from exlkit.backends.cpu._native import PAGE_SIZE, Program
 
-    pages, sequences = ATTENTION_DEPTH // PAGE_SIZE, 4
-    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    pages = ATTENTION_DEPTH // PAGE_SIZE
+    query_width = decoder.heads * decoder.head_dim
+    key_width = decoder.kv_heads * decoder.head_dim
     program = Program(
         runtime,
         max_rows=PAGE_SIZE,
-        pages=pages * sequences,
-        layers=len(shape.layers),
-        heads=shape.heads,
-        kv_heads=shape.kv_heads,
-        head_dim=shape.head_dim,
+        pages=pages * _SEQUENCES,
+        layers=len(decoder.layers),
+        heads=decoder.heads,
+        kv_heads=decoder.kv_heads,
+        head_dim=decoder.head_dim,
     )
-    q, k, v, output = (program.add_buffer(width) for width in (queries, keys, keys, queries))
-    for layer in range(len(shape.layers)):
-        program.add_attention(layer, q, k, v, output, scale=shape.head_dim**-0.5)
+    widths = (query_width, key_width, key_width, query_width)
+    q, k, v, output = map(program.add_buffer, widths)
+    for layer in range(len(decoder.layers)):
+        program.add_attention(layer, q, k, v, output, scale=decoder.head_dim**-0.5)
     program.add_keep_wanted([])
     program.set_output(output)
-    rows = np.random.default_rng(0).standard_normal((PAGE_SIZE, queries), np.float32)
+    rows = np.random.default_rng(0).standard_normal((PAGE_SIZE, query_width), np.float32)
     program.run(rows, [(PAGE_SIZE, 0, 0, [0], -1)])
-    for page in range(1, pages * sequences):  # unwritten memory would be one shared page of zeros
+    for page in range(1, pages * _SEQUENCES):  # unwritten memory would be one shared page of zeros
         program.copy(0, page, PAGE_SIZE)
 
-    def kernel(count: int) -> Kernel:
+    def kernel(count: int) -> _Kernel:
         def run() -> None:
-            for first in range(0, pages * sequences, pages):
+            for first in range(0, pages * _SEQUENCES, pages):
                 span = count, ATTENTION_DEPTH - count, 0, range(first, first + pages), -1
                 program.run(rows[:count], [span])
 
-        seen = count * ATTENTION_DEPTH - count * (count - 1) // 2
-        macs = sequences * len(shape.layers) * 2 * queries * seen
-        return f"attention x{count} @ d{ATTENTION_DEPTH}", run, program.cache_bytes, macs
+        keys_seen = count * ATTENTION_DEPTH - count * (count - 1) // 2
+        multiply_adds = _SEQUENCES * len(decoder.layers) * 2 * query_width * keys_seen
+        name = f"attention x{count} @ d{ATTENTION_DEPTH}"
+        return _Kernel(name, run, program.cache_bytes, multiply_adds)
 
     return [kernel(1), kernel(32)]
