@@ -1,5 +1,6 @@
 """The options of one request."""
 
+import copy
 import dataclasses
 import json
 import math
@@ -26,6 +27,7 @@ from exlkit.util.keywords import (
     keyword,
     number,
     require,
+    set_keywords,
 )
 
 LogitsProcessor = Callable[[list[int], NDArray[np.float32]], ArrayLike | None]
@@ -264,6 +266,9 @@ class Options:
     def __post_init__(self) -> None:
         with errors_as(RequestError):
             check_keywords(self)
+        self._check_combination()
+
+    def _check_combination(self) -> None:
         exclusive = [name for name in CONSTRAINTS if getattr(self, name) is not None]
         if self.token_healing:
             exclusive.append("token_healing")
@@ -291,7 +296,20 @@ class Options:
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Options":
         """Return a copy in which the options that are None take these values."""
         unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
-        return dataclasses.replace(self, **unset) if unset else self
+        return with_changes(self, unset)
+
+
+def with_changes(options: Options, changes: Mapping[str, Any]) -> Options:
+    """Return options with some values changed.
+
+    Unlike `dataclasses.replace`, it does not check and copy the others again. So the n choices of a
+    request, which differ only in their seeds, share its long lists.
+    """
+    changed = copy.copy(options)
+    with errors_as(RequestError):
+        set_keywords(changed, changes)
+    changed._check_combination()
+    return changed
 
 
 def constraint_name(options: Options) -> str | None:

@@ -1,6 +1,5 @@
 """Checks a request's options against a model, and makes the job for it."""
 
-import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any
@@ -12,15 +11,14 @@ from exlkit.generation.assembler import ReplyAssembler
 from exlkit.generation.bans import BanGuard, banned_automaton
 from exlkit.generation.channel import Channel
 from exlkit.generation.generation_job import GenerationJob, Healing
-from exlkit.generation.options import Options, constraint_name
+from exlkit.generation.options import Options, constraint_name, with_changes
 from exlkit.generation.processor import ProcessorRunner
 from exlkit.generation.prompts import Prompt, PromptEncoder, is_chat
 from exlkit.generation.reply import Reply, StopConditions
 from exlkit.generation.sampler import Sampler
 from exlkit.text.automaton import Automaton
 from exlkit.text.table import TokenTable
-from exlkit.util.errors import RequestError, did_you_mean, errors_as, short_repr
-from exlkit.util.keywords import from_keywords
+from exlkit.util.errors import RequestError, did_you_mean, short_repr
 
 if TYPE_CHECKING:
     from exlkit.generation.grammar.constraint import Grammars
@@ -29,6 +27,8 @@ if TYPE_CHECKING:
 _COMPILED_LISTS = 4
 # Up to this many strings are quicker to search for one by one than with an automaton.
 _FEW_STRINGS = 16
+
+_NO_OPTIONS = Options()
 
 
 class RequestBuilder:
@@ -63,20 +63,13 @@ class RequestBuilder:
     def options(self, base: object, keywords: Mapping[str, Any]) -> Options:
         """Return a request's options: keywords over an `Options` over the model's defaults."""
         if base is None:
-            values = dict(keywords)
-        elif isinstance(base, Options):
-            fields = dataclasses.fields(Options)
-            values = {field.name: getattr(base, field.name) for field in fields} | dict(keywords)
-        else:
+            base = _NO_OPTIONS
+        if not isinstance(base, Options):
             raise RequestError(
                 f"options is {short_repr(base)}, and should be an exlkit.Options. Pass single "
                 "options as keywords."
             )
-        for name, default in self._defaults.items():
-            if values.get(name) is None:
-                values[name] = default
-        with errors_as(RequestError):
-            options = from_keywords(Options, values)
+        options = with_changes(base, keywords).with_defaults(self._defaults)
         self.prompts.checked_ids(list(options.logit_bias or ()), "logit_bias")
         self.prompts.checked_ids([stop for stop in options.stops if isinstance(stop, int)], "stop")
         self.checked_adapter(options.adapter)

@@ -118,13 +118,20 @@ def keyword(
 
 def check_keywords(instance: Any) -> None:
     """Check and normalise each field of a frozen dataclass of keywords. None takes the default."""
-    for field in dataclasses.fields(instance):
-        value = getattr(instance, field.name)
+    names = instance.__dataclass_fields__
+    set_keywords(instance, {name: getattr(instance, name) for name in names})
+
+
+def set_keywords(instance: Any, values: Mapping[str, Any]) -> None:
+    """Check and set some values in a frozen dataclass of keywords that is not yet in use."""
+    _check_names(instance, values)
+    for name, value in values.items():
+        field = instance.__dataclass_fields__[name]
         if value is None:
             value = field.default
         else:
-            value = field.metadata["value_type"].check(field.name, value)
-        object.__setattr__(instance, field.name, value)
+            value = field.metadata["value_type"].check(name, value)
+        object.__setattr__(instance, name, value)
 
 
 def keyword_fields(cls: Any) -> list[dataclasses.Field[Any]]:
@@ -139,8 +146,12 @@ def keyword_names(cls: Any) -> list[str]:
 
 def from_keywords(cls: type[T], values: Mapping[str, Any]) -> T:
     """Build a dataclass of keywords. An unknown name raises, with the nearest known one."""
-    known = cls.__dataclass_fields__  # type: ignore[attr-defined]
+    _check_names(cls, values)
+    return cls(**values)
+
+
+def _check_names(cls: Any, values: Mapping[str, Any]) -> None:
+    known = cls.__dataclass_fields__
     for name in values:
         if name not in known:
             raise ExlkitError(f"There is no option named {name}. {did_you_mean(name, known)}")
-    return cls(**values)

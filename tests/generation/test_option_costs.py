@@ -4,7 +4,7 @@ import tracemalloc
 
 import pytest
 
-from exlkit import PromptTooLongError
+from exlkit import Options, PromptTooLongError, RequestError
 from exlkit.text.automaton import Automaton
 
 LONG = "ab" * 120_000
@@ -51,6 +51,15 @@ def test_many_dry_breakers_take_one_pass_over_the_vocabulary(model, steps):
     assert len(steps) <= sum(len(model.tokenizer.token_bytes(token)) for token in range(512))
     breakers = [*others, model.tokenizer.decode([70])]
     assert set(model.generate([5], dry_sequence_breakers=breakers, **looping).token_ids) == {70}
+
+
+def test_requests_that_differ_in_their_seeds_share_their_lists(model):
+    base = Options(logit_bias=dict.fromkeys(range(500), 0.1), stop=["a", "b"], schema={})
+    options = model._requests.options(base, {"seed": 1})
+    assert (options.seed, base.seed) == (1, None)
+    assert all(getattr(options, name) is getattr(base, name) for name in ("logit_bias", "schema"))
+    with pytest.raises(RequestError, match="schema and regex"):
+        model.stream("Hi", base, regex="a")
 
 
 def test_tools_count_towards_the_size_of_a_prompt(model):
