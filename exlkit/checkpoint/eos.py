@@ -1,4 +1,4 @@
-"""The tokens that end a reply, from every file that names one."""
+"""Finds the tokens that end a reply, in every file that names one."""
 
 from exlkit.text.table import TokenTable
 from exlkit.util.files import JsonObject
@@ -7,51 +7,61 @@ from exlkit.util.files import JsonObject
 def eos_by_file(
     config: JsonObject, generation: JsonObject, table: TokenTable
 ) -> dict[str, set[int]]:
-    """Models disagree with themselves about EOS, and every id that any file names counts."""
-    found = {
-        config.file_name: _ids(config) | _ids(config.get_object("text_config")),
-        generation.file_name: _ids(generation),
+    """Return the EOS ids that each file names, by file name.
+
+    A model's files often disagree, and every id that any of them names counts.
+    """
+    ids_by_file = {
+        config.file_name: _eos_ids(config) | _eos_ids(config.get_object("text_config")),
+        generation.file_name: _eos_ids(generation),
     }
     for file in (table.config, table.token_map):
-        if (spelling := table.named_in(file).get("eos_token")) is not None:
-            token = table.id_of(spelling)
-            found[file.file_name] = set() if token is None else {token}
-    return {name: ids for name, ids in found.items() if ids}
+        spelling = table.named_in(file).get("eos_token")
+        token = None if spelling is None else table.id_of(spelling)
+        if token is not None:
+            ids_by_file[file.file_name] = {token}
+    return {name: ids for name, ids in ids_by_file.items() if ids}
 
 
 def token_problems(by_file: dict[str, set[int]], table: TokenTable, vocab_size: int) -> list[str]:
-    """Ids outside the embedding table that show the files to be of different models."""
-    named = [
-        (f"{name} gives EOS id", token) for name, ids in by_file.items() for token in sorted(ids)
+    """Return a message for each BOS or EOS id that shows the files to be of different models."""
+    # An EOS that the tokenizer defines and the model lacks is only worth a warning.
+    suspects = [
+        (f"{name} gives EOS id", token)
+        for name, ids in by_file.items()
+        for token in sorted(ids)
+        if table.spelling(token) is None
     ]
-    wrong = [(source, token) for source, token in named if table.spelling(token) is None]
     if table.prefix_id is not None:
-        wrong.append(("The tokenizer starts every prompt with id", table.prefix_id))
+        suspects.append(("The tokenizer starts every prompt with id", table.prefix_id))
     return [
         f"{source} {token}, which is outside the embedding table of {vocab_size} tokens. "
         "Correct it, or copy the config and tokenizer files from the model's own repository."
-        for source, token in wrong
+        for source, token in suspects
         if token >= vocab_size
     ]
 
 
 def eos_warnings(by_file: dict[str, set[int]], table: TokenTable, vocab_size: int) -> list[str]:
+    """Return a message for each oddity of the EOS ids or the vocabulary that still allows a run."""
     warnings = []
-    groups = list(by_file.values())
-    if not groups:
+    if not by_file:
         warnings.append(
             "No file names an EOS token, so a raw prompt runs until max_tokens, a stop or the end "
             "of the context. Add eos_token_id to generation_config.json."
         )
-    elif not set.intersection(*groups):
+    elif not set.intersection(*by_file.values()):
         claims = "; ".join(f"{name} has {sorted(ids)}" for name, ids in by_file.items())
         warnings.append(f"The files disagree about EOS ({claims}). All of them end a reply.")
-    if beyond := sorted(token for token in table.ids() if token >= vocab_size):
+
+    outside = sorted(token for token in table.ids() if token >= vocab_size)
+    if outside:
         warnings.append(
-            f"The tokenizer has {len(beyond)} ids outside the embedding table of {vocab_size} "
-            f"tokens, from {beyond[0]} ({table.spelling(beyond[0])}). A prompt that holds one is "
+            f"The tokenizer has {len(outside)} ids outside the embedding table of {vocab_size} "
+            f"tokens, from {outside[0]} ({table.spelling(outside[0])}). A prompt that holds one is "
             "refused."
         )
+
     for name, ids in by_file.items():
         for token in sorted(ids):
             if token >= vocab_size:
@@ -67,7 +77,7 @@ def eos_warnings(by_file: dict[str, set[int]], table: TokenTable, vocab_size: in
     return warnings
 
 
-def _ids(file: JsonObject) -> set[int]:
+def _eos_ids(file: JsonObject) -> set[int]:
     value = file.get("eos_token_id", [])
     ids = value if isinstance(value, list) else [value]
     if not all(type(token) is int for token in ids):
