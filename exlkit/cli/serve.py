@@ -4,6 +4,7 @@ import argparse
 import logging
 import os
 import socket
+import sys
 from pathlib import Path
 
 from exlkit.cli import flags, prompts
@@ -19,6 +20,10 @@ EXAMPLES = """\
   exlkit serve
   exlkit serve -m OWNER/NAME@4.0bpw --port 5000 --cache-tokens 32768
   EXLKIT_API_KEY=secret exlkit serve --host 0.0.0.0"""
+
+# The engine takes the GIL back many times for each token. While another thread is busy with a large
+# request, it waits this long each time, where Python's default is 0.005.
+_GIL_SWITCH_SECONDS = 0.001
 
 _log = logging.getLogger(__name__)
 
@@ -101,6 +106,7 @@ def run(arguments: argparse.Namespace) -> int:
             ignores_unknown_fields=arguments.ignore_unknown_fields,
         )
         _log.info("Serving %s at %s", name, _base_url(listener))
+        sys.setswitchinterval(_GIL_SWITCH_SECONDS)
         Server(service, policy).run([listener])
     return 0
 

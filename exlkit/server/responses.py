@@ -6,10 +6,12 @@ import json
 import logging
 import secrets
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from functools import partial
+from itertools import chain, islice
 from typing import Any
 
-from starlette.concurrency import run_in_threadpool
+from starlette.concurrency import iterate_in_threadpool
 from starlette.types import Send
 
 from exlkit.server.body import Json
@@ -20,9 +22,17 @@ from exlkit.util.errors import ExlkitError
 
 # Proxies and clients give up on a connection that is silent, as it is during a long prompt.
 KEEP_ALIVE_SECONDS = 5.0
-# An event with more tokens than this, such as a scored prompt, is written on a thread.
+# An event with more tokens than this, such as a scored prompt, is written in pieces.
 _MOST_LOGPROBS_INLINE = 16
 _LAST_EVENT = b"data: [DONE]\n\n"
+
+# The functions in a body are called, and stand for what they return.
+_ENCODER = json.JSONEncoder(default=lambda function: function())
+# How many of the encoder's fragments, each a key, a value or a bracket, are sent together.
+_FRAGMENTS_A_PIECE = 10_000
+
+# Bytes to send: all at once, or in pieces that are still to be made.
+_Payload = bytes | Iterator[bytes]
 
 _log = logging.getLogger(__name__)
 
@@ -72,37 +82,35 @@ class CompletionResponse:
             async for delta in choice.deltas():
                 collected[choice.index].append(delta)
 
-        def write_body() -> bytes:
-            entries = [
-                choice.as_json(Delta.join(collected[choice.index])) for choice in self._choices
-            ]
-            return _encode(self._head | {"choices": entries} | self._totals())
+        def entry(choice: Choice) -> Json:
+            return choice.as_json(Delta.join(collected[choice.index]))
 
         await self._follow_choices(collect)
-        body = await run_in_threadpool(write_body)  # with logprobs it can be very large
+        entries = [partial(entry, choice) for choice in self._choices]
         await _send_headers(send, b"application/json")
-        await send({"type": "http.response.body", "body": body})
+        await _send_part(send, _json_pieces(self._head | {"choices": entries} | self._totals()))
+        await send({"type": "http.response.body"})
 
     async def _send_events(self, send: Send) -> None:
         await _send_headers(send, b"text/event-stream")
         # Events wait here for the client, so that one that reads slowly delays nothing else.
-        events: asyncio.Queue[bytes] = asyncio.Queue()
+        events: asyncio.Queue[_Payload] = asyncio.Queue()
         producer = asyncio.create_task(self._produce_events(events.put_nowait))
         try:
             while (event := await _next_event(events)) != _LAST_EVENT:
-                await send({"type": "http.response.body", "body": event, "more_body": True})
-            await send({"type": "http.response.body", "body": event})
+                await _send_part(send, event)
+            await send({"type": "http.response.body", "body": _LAST_EVENT})
         finally:
             producer.cancel()
 
-    async def _produce_events(self, put: Callable[[bytes], None]) -> None:
+    async def _produce_events(self, put: Callable[[_Payload], None]) -> None:
         async def forward(choice: Choice) -> None:
             async for delta in choice.deltas():
                 data = self._head | {"choices": [choice.as_json(delta)]}
                 if delta.finish_reason:
                     data["timings"] = dataclasses.asdict(choice.result.metrics)
                 if len(delta.logprobs) > _MOST_LOGPROBS_INLINE:
-                    put(await run_in_threadpool(_event, data))
+                    put(chain([b"data: "], _json_pieces(data), [b"\n\n"]))
                 else:
                     put(_event(data))
 
@@ -143,16 +151,26 @@ class CompletionResponse:
         return {"usage": usage, "timings": dataclasses.asdict(all_metrics[0])}
 
 
-def _encode(body: Json) -> bytes:
-    """Return a body as JSON. The functions in it are called, and stand for what they return."""
-    return json.dumps(body, default=lambda function: function()).encode()
-
-
 def _event(data: Json) -> bytes:
-    return b"data: %s\n\n" % _encode(data)
+    return f"data: {_ENCODER.encode(data)}\n\n".encode()
 
 
-async def _next_event(events: asyncio.Queue[bytes]) -> bytes:
+def _json_pieces(body: Json) -> Iterator[bytes]:
+    """Write a body piece by piece. With logprobs it can be too large to hold the GIL for."""
+    fragments = _ENCODER.iterencode(body)
+    while piece := "".join(islice(fragments, _FRAGMENTS_A_PIECE)):
+        yield piece.encode()
+
+
+async def _send_part(send: Send, payload: _Payload) -> None:
+    if isinstance(payload, bytes):
+        await send({"type": "http.response.body", "body": payload, "more_body": True})
+    else:
+        async for piece in iterate_in_threadpool(payload):
+            await _send_part(send, piece)
+
+
+async def _next_event(events: asyncio.Queue[_Payload]) -> _Payload:
     """Return the next event, or a comment if none comes for a while."""
     try:
         async with asyncio.timeout(KEEP_ALIVE_SECONDS):

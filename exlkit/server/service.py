@@ -20,6 +20,8 @@ from exlkit.server.requests import CompletionRequest
 from exlkit.server.responses import CompletionResponse
 from exlkit.util.errors import RequestError, short_repr
 
+# The most alternatives that the scored prompts of one request may have, at about 100 bytes each.
+MAX_PROMPT_LOGPROBS = 10_000_000
 # A default for one of these applies only to chats, since a raw prompt refuses them.
 _CHAT_OPTIONS = ("chat_template_kwargs", "continue_final_message", "tool_choice", "tools")
 
@@ -156,12 +158,12 @@ class Service:
 
         Each joins the list as it starts, so that an error leaves none running unseen.
         """
-        echo = self._echo(prompt, options) if request.echo else None
+        echo = self._echo(prompt, options, len(request.prompts)) if request.echo else None
         for number in range(request.n):
             stream = self.model.stream(prompt, options, seed=_seed_for(options.seed, number))
             choices.append(Choice(len(choices), stream, request, self.model.tokenizer, echo))
 
-    def _echo(self, prompt: str | list[int], options: Options) -> Echo:
+    def _echo(self, prompt: str | list[int], options: Options, prompt_count: int) -> Echo:
         """Return a prompt's text, and its tokens' log-probabilities if they were asked for."""
         tokens = self.model.encode(prompt)
         is_scored = options.logprobs is not None
@@ -171,6 +173,12 @@ class Service:
             text = self.model.tokenizer.decode(tokens, decode_special_tokens=is_scored)
         if options.logprobs is None or not tokens:
             return Echo(text)
+        if prompt_count * len(tokens) * options.logprobs > MAX_PROMPT_LOGPROBS:
+            raise RequestError(
+                f"To score {prompt_count} prompts of up to {len(tokens)} tokens, with logprobs at "
+                f"{options.logprobs}, is over the limit of {MAX_PROMPT_LOGPROBS:,} alternatives. "
+                "Send fewer prompts, or lower logprobs."
+            )
         if len(tokens) == 1:
             return Echo(text, tokens[0])
         (logprobs,) = self.model.score(

@@ -46,6 +46,12 @@ def test_a_scored_prompt_runs_on_into_its_reply_whole_and_streamed(exl2_model):
         assert [value for piece in pieces for value in piece[key]] == values
 
 
+def test_the_alternatives_of_scored_prompts_are_limited(server):
+    body = {"prompt": [[5] * 60_000, [5]], "echo": True, "logprobs": 100}
+    status, response = ask(server, COMPLETIONS, body)
+    assert status == 400 and "10,000,000 alternatives" in response["error"]["message"]
+
+
 def test_tokenize_and_detokenize(exl2_model):
     tokenizer = exl2_model.tokenizer
     with serving_here(exl2_model) as server:
