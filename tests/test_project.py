@@ -4,13 +4,16 @@ import ast
 import re
 import shlex
 import shutil
+from contextlib import ExitStack
 
 import pytest
 import reference
 from family_models import STORED, STORED_ADAPTERS
 from helpers import GPTQ, ROOT
+from servers import serving_here
 from vision_reference import Reference
 
+import exlkit
 from exlkit.cli.main import main
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -101,7 +104,15 @@ def test_command_examples(line, tiny_world, monkeypatch):
         reference.build(tiny_world / "FLOAT_MODEL")
     for command in ("chat.command", "serve"):
         monkeypatch.setattr(f"exlkit.cli.{command}.run", lambda arguments: 0)
-    assert main(shlex.split(line, comments=True)[1:]) == 0
+    monkeypatch.setattr("kernels_bench.models.measure_bandwidth", lambda threads: 1e10)
+    for name in ("old.json", "new.json"):
+        shutil.copy(ROOT / "tests/data/released/bench/model.json", name)
+    with ExitStack() as stack:
+        if "--url" in line:
+            server = stack.enter_context(serving_here(stack.enter_context(exlkit.load(GPTQ))))
+            line = line.replace("127.0.0.1:8000", f"127.0.0.1:{server.port}")
+            assert f":{server.port}/" in line
+        assert main(shlex.split(line, comments=True)[1:]) == 0
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
