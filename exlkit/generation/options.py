@@ -5,10 +5,8 @@ import dataclasses
 import json
 import math
 import numbers
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypedDict
 
 import numpy as np
@@ -16,7 +14,6 @@ from numpy.typing import ArrayLike, NDArray
 
 from exlkit.chat.calls import bad_tool_error
 from exlkit.util.errors import RequestError, errors_as
-from exlkit.util.files import read_text
 from exlkit.util.keywords import (
     SWITCH,
     TEXT,
@@ -120,18 +117,12 @@ def _accept_function(value: Any) -> Any:
     return value
 
 
-def _text_or_file(text: str) -> str:
-    """Read the file that a flag names, if it does. In Python and HTTP no option names a file."""
-    return read_text(Path(text)) if os.path.isfile(text) else text  # noqa: PTH113 (it may be long)
-
-
 _STRINGS = ValueType(
     "a string, or a list of them" + _LIST_LIMIT, _accept_strings, str, "TEXT", repeats=True
 )
-_SCHEMA = ValueType(
-    "a JSON Schema, or a Pydantic class", _accept_schema, _text_or_file, "JSON|FILE"
-)
-_TOOLS = ValueType("a list of tools in OpenAI's form", _accept_tools, _text_or_file, "JSON|FILE")
+# The command line reads a file in place of a value whose metavar ends in FILE.
+_SCHEMA = ValueType("a JSON Schema, or a Pydantic class", _accept_schema, str, "JSON|FILE")
+_TOOLS = ValueType("a list of tools in OpenAI's form", _accept_tools, str, "JSON|FILE")
 _TOOL_CHOICE = ValueType(
     '"auto", "none", "required" or one of the tools',
     _accept_tool_choice,
@@ -141,10 +132,10 @@ _TOOL_CHOICE = ValueType(
 _VARIABLES = ValueType(
     f"a JSON object of variables other than {', '.join(_RESERVED_VARIABLES)}",
     _accept_variables,
-    _text_or_file,
+    str,
     "JSON|FILE",
 )
-_GRAMMAR = dataclasses.replace(TEXT, parse=_text_or_file, metavar="TEXT|FILE")
+_GRAMMAR = dataclasses.replace(TEXT, metavar="TEXT|FILE")
 _STOPS = ValueType(
     "a string, a token id, or a list of them" + _LIST_LIMIT,
     _accept_stops,

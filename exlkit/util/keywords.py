@@ -127,11 +127,9 @@ def set_keywords(instance: Any, values: Mapping[str, Any]) -> None:
     _check_names(instance, values)
     for name, value in values.items():
         field = instance.__dataclass_fields__[name]
-        if value is None:
-            value = field.default
-        else:
-            value = field.metadata["value_type"].check(name, value)
-        object.__setattr__(instance, name, value)
+        value_type = field.metadata["value_type"]
+        checked = field.default if value is None else value_type.check(name, value)
+        object.__setattr__(instance, name, checked)
 
 
 def keyword_fields(cls: Any) -> list[dataclasses.Field[Any]]:
