@@ -1,8 +1,10 @@
+import asyncio
 import base64
 import io
 import json
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import openai
@@ -325,3 +327,24 @@ def test_images_beyond_the_context_are_not_encoded(folder):
     too_long = pytest.raises(exlkit.PromptTooLongError, match="of the prompt's 501 images")
     with exlkit.load(folder, context=64) as model, too_long:
         model.encode([{"role": "user", "content": parts}])
+
+
+def test_an_event_loop_goes_on_while_an_image_is_encoded(seeing, monkeypatch):
+    image = Image.new("RGB", (56, 56), (1, 2, 3))
+    chat_before = asking(image.copy())
+    may_encode, encode = threading.Event(), Tower.encode
+
+    def held_up(*arguments):
+        assert may_encode.wait(30)
+        return encode(*arguments)
+
+    async def main():
+        with pytest.raises(exlkit.RequestError, match=r"missing\.png"):
+            seeing.stream(asking("missing.png"))
+        stream = seeing.stream(asking(image), **SHORT)
+        image.close()
+        asyncio.get_running_loop().call_soon(may_encode.set)
+        return await stream
+
+    monkeypatch.setattr(Tower, "encode", held_up)
+    assert asyncio.run(main()).token_ids == seeing.generate(chat_before, **SHORT).token_ids
