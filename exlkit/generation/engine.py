@@ -133,30 +133,31 @@ class Engine:
 
     def _advance(self, outputs: list[_Output], pass_time: PassTime) -> None:
         """Sample the first row of each of these jobs in one call, and then advance each."""
+        # Jobs are timed by this thread's own clock, so that waiting for the GIL is not their cost.
         surviving = []
         prepared_rows = []
         for output in outputs:
-            began = time.perf_counter()
+            began = time.thread_time()
             try:
                 prepared = output.job.prepare_row(output.rows, pass_time)
             except Exception as error:
                 self._end(output.job, error)
                 continue
-            surviving.append((output, time.perf_counter() - began))
+            surviving.append((output, time.thread_time() - began))
             if prepared is not None:
                 prepared_rows.append(prepared)
         if prepared_rows:
             sample_rows(prepared_rows)
 
         for (job, span, rows), preparing_seconds in surviving:
-            began = time.perf_counter()
+            began = time.thread_time()
             try:
                 is_complete = job.advance(span, rows, pass_time)
             except Exception as error:
                 self._end(job, error)
                 continue
             if len(rows):
-                job.sampling_seconds = preparing_seconds + time.perf_counter() - began
+                job.sampling_seconds = preparing_seconds + time.thread_time() - began
             self.scheduler.commit(job, span.start + len(span.tokens))
             if is_complete:
                 self._end(job)

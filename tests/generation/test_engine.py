@@ -211,6 +211,8 @@ class TimedBackend:
     def perf_counter(self):
         return self.now
 
+    thread_time = perf_counter
+
     def forward(self, spans):
         self.chunks.append(sum(len(span.tokens) for span in spans))
         self.now += self.fixed_seconds + self.chunks[-1] / 1000
@@ -238,6 +240,7 @@ def test_chunks_fit_a_step_unless_passes_have_a_fixed_cost(
 
 def test_jobs_that_sample_slowly_take_turns_and_hold_up_no_other(monkeypatch):
     clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+    clock.thread_time = clock.perf_counter
     monkeypatch.setattr(engine_module, "time", clock)
 
     def costing(seconds, prompt):
