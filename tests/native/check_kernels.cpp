@@ -183,23 +183,23 @@ Values run_layer(const std::string& isa, int trial, int chunk) {
     return result;
 }
 
-// One thread is held up in its first task until the other has done all the rest, most of which
-// started in the share of the one that is held up.
+// One thread is held up in its first task until the other has done all that is not in its hands.
 void check_uneven_sharing(int slow_thread) {
-    constexpr int kTasks = 100;
+    constexpr int kTasks = 100, kFirstRun = kTasks / 2 / 8;
     ThreadPool pool(2);
     std::atomic<int> runs[kTasks] = {}, tasks_of[2] = {};
     pool.run(kTasks, [&](int task, int thread) {
         ++runs[task];
         ++tasks_of[thread];
         const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(20);
-        while (thread == slow_thread && tasks_of[0] + tasks_of[1] < kTasks &&
+        while (thread == slow_thread && tasks_of[1 - thread] < kTasks - kFirstRun &&
                std::chrono::steady_clock::now() < deadline) {
             std::this_thread::yield();
         }
     });
     check(std::count(runs, runs + kTasks, 1) == kTasks, "each task runs once", slow_thread);
-    check(tasks_of[slow_thread] <= 1, "a slow thread leaves its share to a fast one", slow_thread);
+    check(tasks_of[slow_thread] <= kFirstRun, "a slow thread leaves its share to a fast one",
+          slow_thread);
 }
 
 void check_instruction_set(const std::string& isa) {

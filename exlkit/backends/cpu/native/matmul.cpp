@@ -168,7 +168,6 @@ void Matmul::sum_strip(const KernelTable& kernels, const Product& product, const
 }
 
 void Matmul::multiply(Runtime& runtime, const std::vector<Product>& products) {
-    const KernelTable& kernels = runtime.kernels;
     int tasks = 0;
     size_t least_bytes = SIZE_MAX;
     for (size_t index = 0; index < products.size(); ++index) {
@@ -183,35 +182,55 @@ void Matmul::multiply(Runtime& runtime, const std::vector<Product>& products) {
         least_bytes = std::min(least_bytes, plan.strips_per_task * bytes_per_strip(product));
     }
 
-    runtime.run({"matmul", tasks, least_bytes}, [&](int task, int) {
+    runtime.run_ranges({"matmul", tasks, least_bytes}, [&](int task, int end_task, int) {
         const auto starts_after = [](int number, const Plan& plan) {
             return number < plan.first_task;
         };
-        const size_t index =
-            std::upper_bound(plans_.begin(), plans_.end(), task, starts_after) - plans_.begin() - 1;
-        const Plan& plan = plans_[index];
-        const Product& product = products[index];
-        const int first_row = (task - plan.first_task) / plan.tasks_per_batch * kBatchRows;
-        const int first_strip =
-            (task - plan.first_task) % plan.tasks_per_batch * plan.strips_per_task;
-        const int end_strip =
-            std::min(first_strip + plan.strips_per_task, product.matrix->strips());
-        const int rows = std::min(kBatchRows, product.rows - first_row),
-                  width = kernels.strip_width;
-
-        alignas(kCacheLine) float sums[kBatchRows * kMaxStrip], gate_sums[kBatchRows * kMaxStrip];
-        for (int strip = first_strip; strip < end_strip; ++strip) {
-            sum_strip(kernels, product, plan.matrix, first_row, strip, sums);
-            if (product.gate) {
-                sum_strip(kernels, product, plan.gate, first_row, strip, gate_sums);
-                kernels.activate(product.activation, gate_sums, sums, rows * width);
-            } else if (product.activation != Activation::kNone) {
-                kernels.activate(product.activation, sums, nullptr, rows * width);
-            }
-            kernels.write_strip(product.gate ? gate_sums : sums, rows, product.scale,
-                                product.accumulate, product.output.from(first_row, strip * width));
+        while (task < end_task) {
+            const auto plan =
+                std::upper_bound(plans_.begin(), plans_.end(), task, starts_after) - 1;
+            const Product& product = products[plan - plans_.begin()];
+            const int batch = (task - plan->first_task) / plan->tasks_per_batch;
+            const int first = (task - plan->first_task) % plan->tasks_per_batch;
+            const int end = std::min(first + end_task - task, plan->tasks_per_batch);
+            const int end_strip = std::min(end * plan->strips_per_task, product.matrix->strips());
+            run_strips(runtime.kernels, product, *plan, batch * kBatchRows,
+                       first * plan->strips_per_task, end_strip);
+            task += end - first;
         }
     });
+}
+
+// Computes some strips of a product, for the batch of rows that starts at `first_row`.
+void Matmul::run_strips(const KernelTable& kernels, const Product& product, const Plan& plan,
+                        int first_row, int first_strip, int end_strip) {
+    const int rows = std::min(kBatchRows, product.rows - first_row);
+    const int sums_per_strip = rows * kernels.strip_width;
+    alignas(kCacheLine) float sums[kBatchRows * kMaxStrip], gate_sums[kBatchRows * kMaxStrip];
+    // With few rows the sums of many strips fit at once. A gated product then reads each of its two
+    // matrices in long runs, which memory serves faster than short ones in turn.
+    const int step = kBatchRows / rows;
+    for (int first = first_strip; first < end_strip; first += step) {
+        const int strips = std::min(step, end_strip - first);
+        for (int i = 0; i < strips; ++i)
+            sum_strip(kernels, product, plan.matrix, first_row, first + i,
+                      sums + i * sums_per_strip);
+        const float* results = sums;
+        if (product.gate) {
+            for (int i = 0; i < strips; ++i)
+                sum_strip(kernels, product, plan.gate, first_row, first + i,
+                          gate_sums + i * sums_per_strip);
+            kernels.activate(product.activation, gate_sums, sums, strips * sums_per_strip);
+            results = gate_sums;
+        } else if (product.activation != Activation::kNone) {
+            kernels.activate(product.activation, sums, nullptr, strips * sums_per_strip);
+        }
+        for (int i = 0; i < strips; ++i) {
+            const Rows output = product.output.from(first_row, (first + i) * kernels.strip_width);
+            kernels.write_strip(results + i * sums_per_strip, rows, product.scale,
+                                product.accumulate, output);
+        }
+    }
 }
 
 }  // namespace exlkit

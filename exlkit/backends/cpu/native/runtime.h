@@ -44,8 +44,15 @@ public:
     // Calls body(task, thread) for each task of the stage.
     template <class Body>
     void run(Stage stage, const Body& body) {
-        if (is_tracing_ && stage.tasks > 0) trace_.push_back(stage);
+        record(stage);
         pool.run(stage.tasks, body);
+    }
+
+    // Calls body(first, end, thread) for runs of the stage's tasks.
+    template <class Body>
+    void run_ranges(Stage stage, const Body& body) {
+        record(stage);
+        pool.run_ranges(stage.tasks, body);
     }
 
     // Calls body(item) for items that each read about `item_bytes`. Small items share a task, and
@@ -83,6 +90,10 @@ private:
     struct ByContent {
         bool operator()(const SharedLayout& a, const SharedLayout& b) const { return *a < *b; }
     };
+
+    void record(Stage stage) {
+        if (is_tracing_ && stage.tasks > 0) trace_.push_back(stage);
+    }
 
     Matmul matmul_;
     std::set<SharedLayout, ByContent> layouts_;

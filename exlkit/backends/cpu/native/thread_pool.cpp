@@ -77,10 +77,12 @@ void ThreadPool::drain(int thread) {
         const bool is_own = offset == 0;
         TaskRange range = left.load(std::memory_order_relaxed);
         while (range.first < range.end) {
-            const TaskRange rest = is_own ? TaskRange{range.first + 1, range.end}
-                                          : TaskRange{range.first, range.end - 1};
+            const int count = std::max((range.end - range.first) / 8, 1);
+            const int first = is_own ? range.first : range.end - count;
+            const TaskRange rest =
+                is_own ? TaskRange{first + count, range.end} : TaskRange{range.first, first};
             if (left.compare_exchange_weak(range, rest, std::memory_order_relaxed)) {
-                call_(body_, is_own ? range.first : rest.end, thread);
+                call_(body_, first, first + count, thread);
                 range = left.load(std::memory_order_relaxed);
             }
         }

@@ -12,8 +12,9 @@ namespace exlkit {
 //
 // Each thread starts on its own contiguous share, which keeps its reads sequential, and then
 // takes tasks from the far end of the others' shares. So fast cores do more of the work than slow
-// ones. The caller waits for tasks, never for a thread to turn up, so a worker that the system has
-// descheduled costs only the task in its hands.
+// ones. A thread claims an eighth of what is left of a share at a time, so runs are long at first
+// and all threads end together. The caller waits for tasks, never for a thread to turn up, so a
+// worker that the system has descheduled costs only the run in its hands.
 class ThreadPool {
 public:
     explicit ThreadPool(int threads);
@@ -21,20 +22,26 @@ public:
 
     int size() const { return int(shares_.size()); }
 
-    // Calls body(task, thread) for each task. The body must not throw.
+    // Calls body(first, end, thread) for runs of tasks that cover each task once. The body must not
+    // throw.
+    template <class Body>
+    void run_ranges(int tasks, const Body& body) {
+        if (tasks <= 1 || size() == 1) return body(0, tasks, 0);
+        dispatch(tasks, &body, [](const void* erased, int first, int end, int thread) {
+            (*static_cast<const Body*>(erased))(first, end, thread);
+        });
+    }
+
+    // Calls body(task, thread) for each task.
     template <class Body>
     void run(int tasks, const Body& body) {
-        if (tasks <= 1 || size() == 1) {
-            for (int task = 0; task < tasks; ++task) body(task, 0);
-            return;
-        }
-        dispatch(tasks, &body, [](const void* erased, int task, int thread) {
-            (*static_cast<const Body*>(erased))(task, thread);
+        run_ranges(tasks, [&](int first, int end, int thread) {
+            for (int task = first; task < end; ++task) body(task, thread);
         });
     }
 
 private:
-    using Call = void (*)(const void* body, int task, int thread);
+    using Call = void (*)(const void* body, int first, int end, int thread);
 
     struct alignas(8) TaskRange {
         int first, end;

@@ -10,7 +10,7 @@ constexpr const char* kName = "portable";
 constexpr int kLanes = 8;
 // The rows of a register tile, for float weights and for quantised ones. A tile is two vectors
 // wide.
-constexpr int kFloatTileRows = 3;
+constexpr int kFloatTileRows = 4;
 constexpr int kIntegerTileRows = 1;
 // Whether `products` reads the codes as signed bytes. The activations are always signed.
 constexpr bool kSignedCodes = true;
