@@ -120,21 +120,22 @@ class ChatFormatter:
             return _ToolSetup(self._default_template(), chat, None, {})
 
         template = self._tool_template if offered else self._default_template()
-        # Without `tool_choice`, a template that lists tools may do so in any way of its own.
-        template_decides = bool(offered) and options.tool_choice is None and template.lists_tools
+        # Without `tool_choice`, a template may write tools, calls and results in any way of its
+        # own, so long as it leaves none of them out.
+        template_decides = options.tool_choice is None and (template.lists_tools or not offered)
         functions = functions_of(offered or [], skips_others=template_decides)
         if template.tool_style and template.writes_calls:
             chat = template.tool_style.adapt_history(chat)
         elif template.tool_style:
             chat = with_calls_as_text(chat)
-        elif template_decides:
+        elif not (template_decides and template.writes_tool_turns_of(chat)):
+            plain_chat = as_plain_chat(chat, functions)
+            return _ToolSetup(self._default_template(), plain_chat, None, functions)
+        elif offered:
             _log.warning(
                 "The chat template asks for tool calls in a form that exlkit cannot read, so they "
                 'will stay in the text. With tool_choice="auto", exlkit lists the tools itself.'
             )
-        else:
-            plain_chat = as_plain_chat(chat, functions)
-            return _ToolSetup(self._default_template(), plain_chat, None, functions)
         return _ToolSetup(template, chat, offered or None, functions)
 
     def _default_template(self) -> ProbedTemplate:

@@ -124,6 +124,19 @@ class ProbedTemplate:
         return "Probe argument" in self._probe_call("")
 
     @cached_property
+    def writes_results(self) -> bool:
+        text = self._probe_call("") + self._probe([_USER, _REPLY, _RESULT])
+        return _RESULT["content"] in text
+
+    def writes_tool_turns_of(self, messages: Sequence[Json]) -> bool:
+        """Return whether the template can write whatever calls and results a chat has."""
+        has_calls = any("tool_calls" in message for message in messages)
+        has_results = any(message["role"] == "tool" for message in messages)
+        if has_calls and not self.writes_calls:
+            return False
+        return not has_results or self.writes_results
+
+    @cached_property
     def takes_text_with_calls(self) -> bool:
         """False where the template refuses a message that has both. Some others drop the text."""
         return bool(self._probe_call("Probe reply"))

@@ -214,3 +214,22 @@ def test_published_templates_take_a_round_of_calls_and_a_continuation(path):
     assert all(part in text for part in ("Finds weather", '{"city": "Oslo"}', "Riga is cold"))
     text = text_of(encode(TURNS[:3], path, EXL2, continue_final_message=True), EXL2)
     assert text.endswith("Hi ") and "Be brief." in text
+
+
+def test_a_result_keeps_its_role_where_the_template_writes_it():
+    """So it is in transformers, for programs that describe their tools in the system message."""
+    chat = [*HELLO, {"role": "assistant", "content": "f()"}, {"role": "tool", "content": "5"}]
+    assert "<|im_start|>tool\n5<|im_end|>" in text_of(encode(chat, CHATML))
+    drops_results = "{% for m in messages if m.role != 'tool' %}{{ m.content }}{% endfor %}"
+    assert "<tool_response>\n5\n" in text_of(encode(chat, drops_results))
+
+
+@pytest.mark.parametrize(
+    "on_calls", ["", "{% for c in m.tool_calls %}{{ '>' + c.function.arguments }}{% endfor %}"]
+)
+def test_a_call_can_be_sent_back_to_a_template_with_a_style_of_its_own(on_calls):
+    template = "{{ tools | tojson }}{% for m in messages %}{{ m.content }}CALLS{% endfor %}"
+    call = {"id": "1", "function": {"name": "f", "arguments": '{"nights": 3}'}}
+    chat = [*HELLO, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "5"}]
+    token_ids = encode(chat, template.replace("CALLS", on_calls), tools=[{"name": "f"}])
+    assert '{"nights": 3}' in text_of(token_ids)
