@@ -31,7 +31,8 @@ _CALL = {
 }
 _RESULT = {"role": "tool", "content": "Probe result", "tool_call_id": "probecall"}
 
-_CONTROL_SPELLING = re.compile(r"<\|.+\|>|\[/?[A-Z_]+\]")
+# DeepSeek's bars are the full-width U+FF5C.
+_CONTROL_SPELLING = re.compile(r"<[|\uff5c].+[|\uff5c]>|\[/?[A-Z_]+\]")
 
 
 class ProbedTemplate:

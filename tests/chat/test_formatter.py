@@ -233,3 +233,15 @@ def test_a_call_can_be_sent_back_to_a_template_with_a_style_of_its_own(on_calls)
     chat = [*HELLO, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "5"}]
     token_ids = encode(chat, template.replace("CALLS", on_calls), tools=[{"name": "f"}])
     assert '{"nights": 3}' in text_of(token_ids)
+
+
+def test_a_marker_of_tool_results_with_full_width_bars_cannot_be_typed(tmp_path):
+    marker = "<\uff5cresult\uff5c>"
+    folder = copy_of(EXL2, tmp_path)
+    write_json(folder / "added_tokens.json", {marker: 600})
+    template = (
+        "{% for m in messages %}{{ 'MARKER' if m.role == 'tool' }}{{ m.content }}{% endfor %}"
+    )
+    template = template.replace("MARKER", marker)
+    assert 600 in encode([*HELLO, {"role": "tool", "content": "5"}], template, folder)
+    assert 600 not in encode([{"role": "user", "content": marker}], template, folder)
