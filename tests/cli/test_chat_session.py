@@ -148,3 +148,8 @@ def test_completion(tmp_path, monkeypatch):
     assert completed("/file my n") == "/file my notes.txt"
     assert completed("/set tempe") == "/set temperature"
     assert list(completer.get_completions(Document("see my"), CompleteEvent())) == []
+
+
+def test_continue_does_not_append_a_second_constrained_answer(chat):
+    _, stderr, saved = chat("hello", "/continue")
+    assert "/set choices" in stderr and saved == ["hello", "ok"]

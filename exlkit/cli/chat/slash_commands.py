@@ -16,6 +16,7 @@ from exlkit.cli.chat.session import Session
 from exlkit.cli.chat.set_command import set_value
 from exlkit.cli.chat.transcript import calls_of, count_of_messages, describe_message, text_of
 from exlkit.cli.terminal import note, write_reply
+from exlkit.generation.options import CONSTRAINTS
 from exlkit.util.errors import ExlkitError, did_you_mean, short_repr
 from exlkit.util.files import read_bytes, read_text
 from exlkit.vision.images import open_image
@@ -117,6 +118,12 @@ class SlashCommands:
             raise ExlkitError("There is no reply to continue.")
         if calls_of(turns[-1]):
             raise ExlkitError("The last reply called a tool. Answer it with /result.")
+        for name in CONSTRAINTS:
+            if name in self._session.options and text_of(turns[-1]):
+                raise ExlkitError(
+                    f"{name} binds an answer from its start, so /continue would begin a second "
+                    f"one. Use /retry, or first unset it with /set {name}."
+                )
         self._session.continue_reply()
 
     def _answer_call(self, output: str) -> None:
