@@ -18,6 +18,8 @@ CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
 
 _TENSOR_NAME = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_(?P<matrix>[AB])\.weight")
+# PEFT matches a target such as q_proj in the vision tower of Gemma 3 or Mistral3 too.
+_TOWER_MODULE = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 # PEFT's settings that change what is computed at inference, and what each one makes the adapter.
 _UNSUPPORTED_KEYS = {
     "use_dora": "a DoRA adapter",
@@ -56,13 +58,16 @@ class _Target:
 class Adapter:
     """A LoRA adapter for one model. Making one reads its config and headers, and checks them.
 
+    With `skips_tower`, what it holds for a vision tower is left out. That changes no result for a
+    model whose tower is never run.
+
     Attributes:
         ranks: The rank for each projection that it changes, by the name that the decoder gives it.
             It never changes the head, a router or a routed expert.
         parameters: How many values `read` gives for all of those projections together.
     """
 
-    def __init__(self, folder: Path, decoder: Decoder) -> None:
+    def __init__(self, folder: Path, decoder: Decoder, *, skips_tower: bool = False) -> None:
         self.folder = folder
         self.ranks: dict[str, int] = {}
         self.parameters = 0
@@ -71,7 +76,10 @@ class Adapter:
             self._config = _read_config(folder)
             self._tensors = _open_tensors(folder)
             places = _adaptable_modules(decoder)
-            for module in self._stored_modules():
+            modules = self._stored_modules()
+            if skips_tower:
+                modules = _without_tower(modules) or modules  # one for the tower alone is refused
+            for module in modules:
                 self._add_module(module, places, decoder)
             self._check_depth(decoder)
 
@@ -206,6 +214,10 @@ def _open_tensors(folder: Path) -> Tensors:
     if (folder / "adapter_model.bin").exists():
         advice = "Its adapter_model.bin is a pickle, which can run code. Save it again with PEFT."
     raise CheckpointError(f"{folder} has no {WEIGHTS_FILE}. {advice}")
+
+
+def _without_tower(modules: list[str]) -> list[str]:
+    return [module for module in modules if not _TOWER_MODULE.match(module)]
 
 
 def _adaptable_modules(decoder: Decoder) -> dict[str, list[tuple[Projection, StoredAs]]]:

@@ -110,7 +110,8 @@ def _open_adapters(checkpoint: Checkpoint, settings: Settings) -> dict[str, Adap
     for name, location in settings.adapter_locations.items():
         with error_context("lora"):
             folder = find_model(location, settings.show_progress)
-        adapters[name] = Adapter(folder, checkpoint.decoder)
+        skips_tower = checkpoint.text_only_class is not None
+        adapters[name] = Adapter(folder, checkpoint.decoder, skips_tower=skips_tower)
     return adapters
 
 

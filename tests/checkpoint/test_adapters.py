@@ -5,7 +5,7 @@ import pytest
 import reference
 import torch
 from family_models import STORED, STORED_ADAPTERS, stored_expected
-from helpers import GPTQ, copy_of, edit_json, edit_tensors, relative_error, write_json
+from helpers import GPTQ, copy_of, edit_json, edit_tensors, read_json, relative_error, write_json
 from safetensors.numpy import save_file
 
 import exlkit
@@ -127,3 +127,22 @@ def test_the_ways_to_name_adapters(lora, locations, default):
 def test_adapters_that_cannot_be_told_apart_are_refused(lora):
     with pytest.raises(exlkit.ExlkitError, match="lora is"):
         Settings(lora=lora)
+
+
+@pytest.mark.parametrize("prefix", ["", "model."])
+def test_the_part_for_a_tower_that_never_runs_is_left_out(prefix, tmp_path):
+    model = copy_of(GPTQ, tmp_path)
+    text_config = read_json(model / "config.json") | {"model_type": "mistral"}
+    wrapper = {"model_type": "mistral3", "text_config": text_config}
+    write_json(model / "config.json", wrapper)
+    adapter = copy_of(PLAIN, tmp_path / "adapter")
+    tower = f"base_model.model.{prefix}vision_tower.transformer.layers.0.attention.q_proj"
+    zeros = np.zeros((8, 8), np.float32)
+    added = {f"{tower}.lora_A.weight": zeros, f"{tower}.lora_B.weight": zeros}
+    edit_tensors(adapter, lambda stored: stored.update(added))
+
+    ids, expected = stored_expected(PLAIN.name)
+    with exlkit.load(model, lora=adapter, backend="cpu") as loaded:
+        assert relative_error(loaded.logits(ids), expected) < 0.015
+    with pytest.raises(exlkit.CheckpointError, match="vision_tower"):
+        exlkit.inspect(GPTQ, lora=adapter)
