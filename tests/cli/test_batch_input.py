@@ -113,6 +113,10 @@ def test_a_typed_table_may_have_a_space_after_each_comma(requests_of):
     assert [prompt for prompt, _ in requests] == ["a", "b, c"]
 
 
+def test_pandas_index_may_stand_beside_a_column_named_index(requests_of):
+    assert requests_of("in.csv", ",index,prompt\n0,7,a\n") == [("a", Options())]
+
+
 def test_a_stray_quote_spoils_no_other_row(requests_of):
     prompts = ['"open', "plain", '"Hi," she said', 'a 5" nail', '"never closed', "last"]
     table = "id\tprompt\n" + "".join(f"{n}\t{prompt}\n" for n, prompt in enumerate(prompts))

@@ -194,5 +194,6 @@ def _as_header(number: int, line: str, required_name: str) -> _Header | None:
 def _headings(cells: list[str]) -> list[str]:
     names = [cell.removeprefix("\ufeff").strip().lower() for cell in cells]
     if names and not names[0]:
-        names[0] = "index"  # pandas gives its index no heading
+        # pandas gives its index no heading, and reads that back as "Unnamed: 0".
+        names[0] = "unnamed: 0" if "index" in names else "index"
     return names
