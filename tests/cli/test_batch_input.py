@@ -113,6 +113,12 @@ def test_a_typed_table_may_have_a_space_after_each_comma(requests_of):
     assert [prompt for prompt, _ in requests] == ["a", "b, c"]
 
 
+def test_a_space_before_a_quoted_cell_is_no_part_of_it(requests_of):
+    table = 'id,prompt\n1, "a"\n2, "b, c\nd"\n3,"  ""e"""\n4,  f\n'
+    prompts = [prompt for prompt, _ in requests_of("in.csv", table)]
+    assert prompts == ["a", "b, c\nd", '  "e"', "  f"]
+
+
 def test_pandas_index_may_stand_beside_a_column_named_index(requests_of):
     assert requests_of("in.csv", ",index,prompt\n0,7,a\n") == [("a", Options())]
 

@@ -47,6 +47,10 @@ class _Lines:
         self.row_start += len(self.row_lines)
         self.row_lines = []
 
+    def restart_row(self) -> None:
+        self._returned.extendleft(reversed(self.row_lines))
+        self.row_lines = []
+
     def end_row_at_first_line(self) -> None:
         self._returned.extendleft(reversed(self.row_lines[1:]))
         del self.row_lines[1:]
@@ -61,17 +65,10 @@ def table_rows(lines: Iterator[str], quotes: bool | None) -> Iterator[Row]:
     header, lines = _find_header(lines)
     source = _Lines(lines, header.line + 1)
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    reader = csv.reader(
-        source,
-        delimiter=header.delimiter,
-        strict=True,
-        skipinitialspace=header.is_spaced,
-        quoting=csv.QUOTE_NONE if quotes is False else csv.QUOTE_MINIMAL,
-    )
     while True:
         source.start_row()
         try:
-            cells = next(reader, None)
+            cells = _next_cells(source, header, has_quotes=quotes is not False)
         except csv.Error:
             # A stray quote must not swallow the rows below it.
             source.end_row_at_first_line()
@@ -117,6 +114,31 @@ def is_table_header(line: str) -> bool:
     """Return whether a line names several columns, of which one is the prompt."""
     header = _as_header(1, line, "prompt")
     return header is not None and len(header.names) > 1
+
+
+def _next_cells(source: _Lines, header: _Header, has_quotes: bool) -> list[str] | None:
+    """Read one row's cells, or return None at the end. Raises csv.Error for a stray quote."""
+
+    def read(skips_spaces: bool) -> list[str] | None:
+        reader = csv.reader(
+            source,
+            delimiter=header.delimiter,
+            strict=True,
+            skipinitialspace=skips_spaces,
+            quoting=csv.QUOTE_MINIMAL if has_quotes else csv.QUOTE_NONE,
+        )
+        return next(reader, None)
+
+    cells = read(header.is_spaced)
+    if cells is None or not has_quotes or header.delimiter in ("\t", _NO_DELIMITER):
+        return cells
+    if not any(cell.startswith(" ") and cell.lstrip(" ").startswith('"') for cell in cells):
+        return cells
+    # A program would have quoted such a cell. If it is bare, someone typed a space before a quote.
+    source.restart_row()
+    typed_cells = read(skips_spaces=True) or []
+    is_same_text = [cell.lstrip(" ") for cell in typed_cells] == [c.lstrip(" ") for c in cells]
+    return cells if is_same_text else typed_cells
 
 
 def _row(line: int, cells: list[str], header: _Header) -> Row:
