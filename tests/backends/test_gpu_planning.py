@@ -89,6 +89,28 @@ def test_parallel_parts_are_equal_unless_only_unequal_ones_fit(tmp_path):
     assert [(share.first_kv_head, share.kv_heads) for share in unequal] == [(0, 1), (1, 3)]
 
 
+@pytest.mark.parametrize("tensor_parallel", [False, True])
+def test_qwen2_72b_at_eight_bits_fits_two_cards_of_48_gb(tensor_parallel, tmp_path):
+    edit_json(
+        tmp_path / "config.json",
+        architectures=["Qwen2ForCausalLM"],
+        model_type="qwen2",
+        num_hidden_layers=80,
+        hidden_size=8192,
+        intermediate_size=29696,
+        num_attention_heads=64,
+        num_key_value_heads=8,
+        vocab_size=152064,
+        max_position_embeddings=32768,
+        quantization_config={"quant_method": "gptq", "bits": 8, "group_size": 128},
+    )
+    info = exlkit.inspect(tmp_path, gpu_split=[46, 46], tensor_parallel=tensor_parallel)
+    first, second = info.gpu_plan
+    assert (first.kv_heads is not None) == tensor_parallel and info.warnings == []
+    assert first.weight_bytes + second.weight_bytes < 1.1 * info.weight_bytes
+    assert abs(spare(first) - spare(second)) < GIB
+
+
 def test_the_plan_counts_a_draft_model_and_adapters():
     alone = whole(GPTQ)
     assert whole(GPTQ, draft_model=GPTQ).total_bytes == 2 * alone.total_bytes

@@ -211,7 +211,7 @@ def test_a_quantised_cache_reuses_a_prefix_of_odd_length(heads, dim, load, real_
     """The kernels mix runs of 64 values, which can span two tokens."""
     shape = {"num_attention_heads": 4 * heads, "num_key_value_heads": heads, "head_dim": dim}
     ids = random_ids(12)
-    expected = reference.logits(build(tmp_path, **shape), [*ids[:3], 7])
+    expected = reference.logits(build(tmp_path, hidden_size=192, **shape), [*ids[:3], 7])
     with load(tmp_path, context=256, cache_tokens=512, cache_bits=8) as model:
         backend = backend_of(model)
         backend.forward([Span(ids, 0, [0], 0)])

@@ -84,7 +84,7 @@ def test_the_longest_passes_stay_within_the_plan(
         request.getfixturevalue("real_kernels")
     use_attention("torch attention")  # which takes the most memory
     config, rounding, settings = MEMORY_CASES[case]
-    build(tmp_path, **config | {"intermediate_size": 512})
+    build(tmp_path, **config | {"intermediate_size": 2048})
     if rounding is not None:
         quantize(tmp_path, **rounding)
     settings = settings | {"context": 768}
@@ -193,6 +193,21 @@ def test_nan_spoils_exactly_the_logits_that_follow_it(nan_model):
     assert nan_rows(Span([5, 1, 5], 0, [0], 3), Span([5], 0, [1], 1)) == [False, True, True, False]
     backend_of(nan_model).copy(0, 1, 3)
     assert nan_rows(Span([5], 3, [1], 1), Span([6], 1, [0], 1)) == [True, False]
+
+
+@pytest.mark.hub
+def test_the_starter_model_over_two_gpus_streams_the_cpus_tokens(load, two_gpus, real_kernels):
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    options = {"temperature": 0, "max_tokens": 8}
+    with exlkit.load(backend="cpu") as on_cpu:
+        expected = on_cpu.generate(chat, **options)
+    (whole,) = exlkit.inspect(gpu_split=[1], context=256).gpu_plan
+    budget = (whole.total_bytes - whole.weight_bytes // 4) / GIB
+    with load(None, gpu_split=[budget, budget], context=256) as model:
+        assert len(model.info.gpu_plan) == 2
+        stream = model.stream(chat, **options)
+        assert "".join(chunk.text for chunk in stream) == expected.text
+        assert stream.result.token_ids == expected.token_ids and "Paris" in expected.text
 
 
 def test_the_ported_example_runs(monkeypatch, capsys):

@@ -5,14 +5,13 @@ import math
 import numpy as np
 import pytest
 import reference
+import torch
 from checks import (
     FIVE_PAGES,
     GRAPH_AFTER,
-    TOLERANCE,
     assert_right_every_way,
     build,
     quantize,
-    rows_every_way,
     spread,
 )
 from family_models import BUILT_MODELS, STORED, STORED_MODELS, stored_expected
@@ -38,16 +37,20 @@ IDS = random_ids(40)
 quick = pytest.mark.quick
 
 
-def assert_most_rows_right(model, expected_logits):
-    """For random experts: a near tie in the router moves a whole row, so one in ten may differ."""
-    errors = [
-        relative_error(row, expected_logits[position])
-        for _, logits, positions in rows_every_way(model, IDS)
-        for row, position in zip(logits, positions, strict=True)
-    ]
-    print("median and worst row:", np.median(errors), max(errors))
-    batched = errors[-14:]
-    assert np.quantile(errors, 0.9) < TOLERANCE and np.quantile(batched, 0.9) < TOLERANCE
+def ids_without_router_ties(model):
+    """Return 40 random ids on which rounding to FP16 cannot change the choice of any expert."""
+    top_k = getattr(model.config, "num_experts_per_tok", None)
+    if top_k is None:
+        return IDS
+    ids = []
+    for token in random_ids(1000):
+        outputs = model(torch.tensor([[*ids, token]]), output_router_logits=True)
+        best = [logits[-1].topk(top_k + 1).values for logits in outputs.router_logits]
+        if all(scores[-2] - scores[-1] > 0.02 for scores in best):
+            ids.append(token)
+        if len(ids) == len(IDS):
+            return ids
+    raise AssertionError("the router ties too often")
 
 
 @quick
@@ -71,8 +74,9 @@ def test_a_built_model(name, kind, load, real_kernels, tmp_path):
     expected_model = reference.build(tmp_path, **BUILT_MODELS[name])
     if kind == "gptq":
         expected_model = quantize(tmp_path, zeros="fitted")
+    ids = ids_without_router_ties(expected_model)
     with load(tmp_path, **FIVE_PAGES) as model:
-        assert_right_every_way(model, IDS, reference.logits(expected_model, IDS))
+        assert_right_every_way(model, ids, reference.logits(expected_model, ids))
 
 
 @pytest.mark.parametrize("name", ["gemma2", "cohere", "granite", "starcoder2", "mixtral"])
@@ -95,8 +99,9 @@ def test_128_experts_in_passes_of_a_few_rows(also, load, real_kernels, tmp_path)
     experts = {"num_experts": 128, "moe_intermediate_size": 64, "norm_topk_prob": True}
     build(tmp_path, model_type="qwen3_moe", head_dim=64, num_hidden_layers=1, **experts)
     expected_model = quantize(tmp_path, also=also)
+    ids = ids_without_router_ties(expected_model)
     with load(tmp_path, **FIVE_PAGES) as model:
-        assert_most_rows_right(model, reference.logits(expected_model, IDS))
+        assert_right_every_way(model, ids, reference.logits(expected_model, ids))
 
 
 @pytest.mark.parametrize(

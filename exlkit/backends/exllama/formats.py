@@ -13,6 +13,8 @@ Kernel = Literal["exl2", "gptq4", "gptq8", "fp16"]
 
 # The kernels read inputs, and look for the next group, in steps of this many.
 KERNEL_STEP = 32
+# The fused MLP's activation covers whole runs of this many values.
+ACTIVATION_STEP = 64
 # 8-bit groups are cut to at most this size. `repack` gives the reason.
 MAX_EIGHT_BIT_GROUP = 128
 # The kernels' permutations are 16-bit.

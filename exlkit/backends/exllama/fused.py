@@ -11,12 +11,11 @@ from exllamav2.ext import none_tensor
 from torch import Tensor
 
 from exlkit.backends.exllama.devices import Gpu
+from exlkit.backends.exllama.formats import ACTIVATION_STEP
 from exlkit.backends.exllama.linears import AdapterMasks, FloatLinear, GpuLinear, GpuNorm, or_absent
 from exlkit.backends.exllama.rope import NO_ROPE
 from exlkit.backends.exllama.shards import AttentionShard, ExpertsShard, FeedForward, MlpShard
 
-# The fused activation covers whole runs of this many values.
-_ACTIVATION_STEP = 64
 _MAX_EXPERT_ROWS = 4
 # By the number of experts, the rows that one call takes. With 128 it runs only row 0's experts.
 _EXPERT_ROWS_PER_CALL = {4: 4, 8: 4, 16: 4, 128: 1}
@@ -204,7 +203,7 @@ def fuse_experts(shard: ExpertsShard) -> FusedExperts | None:
 def is_fusable(mlp: FeedForward) -> bool:
     """Return whether native code can run an MLP's linears and its activation."""
     linears = [linear for linear in (mlp.gate, mlp.up, mlp.down) if linear is not None]
-    fits_activation = mlp.up.outputs % _ACTIVATION_STEP == 0
+    fits_activation = mlp.up.outputs % ACTIVATION_STEP == 0
     return fits_activation and all(linear.fusable_handle for linear in linears)
 
 

@@ -5,7 +5,12 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from exlkit.backends.exllama.formats import dequantized_values, device_bytes, kernel_for
+from exlkit.backends.exllama.formats import (
+    ACTIVATION_STEP,
+    dequantized_values,
+    device_bytes,
+    kernel_for,
+)
 from exlkit.backends.exllama.placement import (
     MAX_FUSED_PARALLEL_ROWS,
     MAX_GATHERED_KEYS,
@@ -21,12 +26,14 @@ from exlkit.backends.exllama.placement import (
 from exlkit.checkpoint.adapters import Adapter
 from exlkit.checkpoint.formats import exl2
 from exlkit.checkpoint.weights import Linear
-from exlkit.families.decoder import HEAD, Decoder, Experts, Layer, Projection
+from exlkit.families.decoder import HEAD, Decoder, Experts, Layer, Mlp, Projection
 
 # By `cache_bits`, the bits of a key's values and of a value's.
 CACHE_WIDTHS = {16: (16, 16), 8: (8, 8), 6: (8, 4), 4: (4, 4)}
 VALUES_PER_SCALE = 32  # in a quantised cache
 
+# The kernels whose linears exllamav2's fused blocks can take.
+_FUSABLE = {"exl2", "gptq4"}
 # For the small tensors of a pass or a layer, each of which torch's allocator rounds up.
 _SLACK_BYTES = 32 << 10
 
@@ -88,7 +95,7 @@ class Footprint:
         body = [linear for name, linear in linears.items() if name != HEAD]
         self._widest = max(linear.outputs for linear in body)
         self._largest = max(linear.inputs * linear.outputs for linear in linears.values())
-        self._can_fuse = any(kernel_for(linear) in ("exl2", "gptq4") for linear in body)
+        self._kernels = {kernel_for(linear) for linear in body}
         # The head is left out. It never has enough rows to gain, and may be ten times as large.
         self._dequantized_values = max(
             dequantized_values(linear, shard.width(linear.outputs)) for linear in body
@@ -96,6 +103,7 @@ class Footprint:
         self._is_capped = any(layer.attention.softcap for layer in decoder.layers)
         self._window = max(layer.attention.window or 0 for layer in decoder.layers)
         self._max_rank = max(self._adapter_ranks.values(), default=0)
+        self._inner_copies = self._count_inner_copies()
 
     def layer_bytes(self, first: int, end: int) -> int:
         """Return the size of the weights of the layers from `first` to `end`."""
@@ -111,7 +119,7 @@ class Footprint:
 
     def scratch(self, has_layers: bool, cache: CacheSize) -> Scratch:
         """Return the buffers that a GPU sets aside at load."""
-        fuses = has_layers and self._can_fuse and self._shard.total == 1
+        fuses = has_layers and self._shard.total == 1 and bool(self._kernels & _FUSABLE)
         return Scratch(
             rows=pass_tokens(cache.tokens),
             state_width=self._decoder.hidden_size if fuses else 0,
@@ -140,10 +148,10 @@ class Footprint:
         return held + max(phases)
 
     def _layer_pass_bytes(self, rows: int, cache: CacheSize) -> int:
-        """Return the most that a layer allocates in a pass, if no fused kernel can run it."""
+        """Return the most that a layer allocates in a pass, with the hungriest attention."""
         decoder = self._decoder
         state = 2 * rows * max(decoder.hidden_size, decoder.heads * decoder.head_dim)
-        mlp = 4 * 2 * rows * self._widest + 4 * state
+        mlp = self._inner_copies * 2 * rows * self._widest + 6 * state
         gathered_keys = max(cache.context, min(cache.tokens + PAGE_SIZE, MAX_GATHERED_KEYS))
         attention = 4 * gathered_keys * self.kv_heads * decoder.head_dim + 8 * state
         if self._is_capped:
@@ -157,6 +165,22 @@ class Footprint:
             masked_keys = min(cache.context, self._window + rows)
         kept = 8 * rows * masked_keys + 20 * MAX_SPANS * cache.context
         return kept + 2 * rows * self._max_rank + max(mlp, attention)
+
+    def _count_inner_copies(self) -> int:
+        """Return how many tensors of an MLP's inner width a pass allocates at once."""
+        is_parallel = self._shard.total > 1
+        mlps = [layer.mlp for layer in self._decoder.layers]
+        fits_fused_mlp = all(
+            isinstance(mlp, Mlp) and mlp.up.outputs % ACTIVATION_STEP == 0 for mlp in mlps
+        )
+        if fits_fused_mlp and self._kernels <= _FUSABLE and not (is_parallel or self._max_rank):
+            return 0  # the fused MLP works in the buffers that were set aside
+        copies = 2
+        if "gptq8" in self._kernels:  # the last linear takes its input twice
+            copies += 1
+        if is_parallel:  # and that input is gathered
+            copies += 1
+        return copies
 
     def _bytes(self, projections: Iterable[Projection]) -> int:
         total = 0

@@ -77,7 +77,8 @@ class GpuModel:
         # A step's few rows go to pinned memory, which torch reuses and which copies faster.
         count = len(host.wanted_rows)
         is_step = 0 < count <= MAX_LOGIT_ROWS
-        logits = torch.empty(count, self._decoder.vocab_size, pin_memory=is_step)
+        shape = (count, self._decoder.vocab_size)
+        logits = torch.empty(shape, dtype=torch.float, pin_memory=is_step)
         for first in range(0, count, MAX_LOGIT_ROWS):
             rows = slice(first, first + MAX_LOGIT_ROWS)
             wanted = host.wanted_rows[rows]
