@@ -26,6 +26,7 @@ def exllamav2_sampler(changes):
 
 
 @pytest.mark.parametrize("case", cases("exllamav2-sampler"), ids=case_name)
+@pytest.mark.quick
 def test_the_record_is_what_exllamav2_gives(case, pytestconfig, devices):
     if devices != "real" and not pytestconfig.getoption("--kernels"):
         pytest.skip("it needs exllamav2's own extension: make kernel-check")

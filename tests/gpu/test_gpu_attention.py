@@ -79,10 +79,12 @@ def test_the_best_attention_that_the_cards_can_run(
 def test_a_faulty_paged_kernel_in_torch_is_not_used(
     fault, load, use_attention, pretend, monkeypatch
 ):
-    def faulty(*arguments, block_table, **keywords):
+    def faulty(*arguments, block_table, num_splits, **keywords):
         if fault == "raises":
             raise RuntimeError("USE_FLASH_ATTENTION was not enabled for build.")
-        return pretend.flash.varlen_attn(*arguments, block_table=block_table * 0, **keywords)
+        return pretend.flash.varlen_attn(
+            *arguments, block_table=block_table * 0, num_splits=num_splits, **keywords
+        )
 
     use_attention("torch paged attention")
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", faulty)

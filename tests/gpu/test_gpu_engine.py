@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from checks import GIB, GREEDY, assert_greedy, build, quantize, split_in_two, spread
-from family_models import BUILT_MODELS
+from family_models import BUILT_MODELS, STORED
 from helpers import EXL2, GPTQ, ROOT, backend_of, copy_of, edit_tensors, random_ids
 
 import exlkit
@@ -103,6 +103,31 @@ def test_the_longest_passes_stay_within_the_plan(
         assert not pretend.extension.slow_prompt_passes and not pretend.devices.unsynchronised
         model.generate_many([random_ids(9, seed) for seed in range(3)], max_tokens=3)
     assert all(pretend.devices.peak[share.device] <= share.total_bytes for share in plan)
+
+
+@pytest.mark.parametrize(
+    ("folder", "settings"),
+    [
+        (EXL2, {"tensor_parallel": True}),
+        (GPTQ, {"lora": STORED / "tiny-llama-lora-rslora-patterns", "tensor_parallel": True}),
+        (STORED / "tiny-qwen3-ct-w8a16", {}),
+        (STORED / "tiny-qwen2-moe-gptq4", {}),
+    ],
+    ids=["exl2", "adapter", "8 bits", "experts"],
+)
+def test_all_weights_fit_the_one_allocation_planned_for_them(folder, settings, load, monkeypatch):
+    from exlkit.backends.exllama.devices import Gpu
+
+    reserve, allocations = Gpu.reserve, set()
+
+    def recording(gpu, *shape, dtype):
+        tensor = reserve(gpu, *shape, dtype=dtype)
+        allocations.add(tensor.untyped_storage().data_ptr())
+        return tensor
+
+    monkeypatch.setattr(Gpu, "reserve", recording)
+    with load(folder, **settings) as model:
+        assert len(allocations) == len(model.info.gpu_plan)
 
 
 @pytest.mark.parametrize(("gpu_split", "used"), [([0, 1], 1), ("auto", 0)])

@@ -15,6 +15,7 @@ from helpers import (
 )
 
 import exlkit
+from exlkit.backends.exllama.formats import device_bytes
 from exlkit.checkpoint.formats import awq
 from exlkit.cli.main import main
 
@@ -121,18 +122,25 @@ def test_eight_bits_stay_eight_bits(name, load, tmp_path, caplog):
     assert "FP16" not in caplog.text
 
 
+def bare_gpu(dequantized_values=0):
+    from exlkit.backends.exllama.devices import Gpu
+    from exlkit.backends.exllama.memory import Scratch
+
+    scratch = Scratch(rows=0, state_width=0, inner_width=0, dequantized_values=dequantized_values)
+    return Gpu(0, scratch, weight_bytes=0)
+
+
 def on_gpu(weights, name):
     """Return a projection alone on the first GPU, as a function, and the bytes that it holds."""
-    from exlkit.backends.exllama.devices import Gpu, working_on
+    from exlkit.backends.exllama.devices import working_on
     from exlkit.backends.exllama.loader import WeightLoader
-    from exlkit.backends.exllama.memory import Scratch
     from exlkit.backends.exllama.placement import Shard
     from exlkit.families.decoder import Projection
 
     stored = weights.linears[name]
     values = 2 * stored.inputs * stored.outputs
     with working_on([0]):
-        gpu = Gpu(0, Scratch(rows=0, state_width=0, inner_width=0, dequantized_values=values))
+        gpu = bare_gpu(values)
         before = torch.cuda.memory_allocated(0)
         projection = Projection(name, stored.outputs, stored.inputs)
         (linear,) = WeightLoader(weights, {}).linears(projection, [(gpu, Shard())])
@@ -164,7 +172,8 @@ def test_a_wide_eight_bit_linear_is_accurate_and_no_larger_than_its_file(
     exact = rows.astype(np.float32) @ weights.decode(name).T
     print(relative_error(by_kernel, exact[:2]), relative_error(by_cublas, exact))
     assert relative_error(by_kernel, exact[:2]) < 0.01 and relative_error(by_cublas, exact) < 0.01
-    assert held < 1.1 * weights.linears[name].nbytes
+    stored = weights.linears[name]
+    assert held <= device_bytes(stored, stored.outputs) < 1.1 * stored.nbytes
 
 
 @pytest.mark.parametrize(
@@ -181,7 +190,7 @@ def test_repacking_is_exact(name, monkeypatch):
     for module in list(weights.linears)[:7]:
         exact = weights.decode(module).T[:, 32:]
         source = repack.read_source(weights, module)
-        packed = repack.repack(source, slice(32, 32 + exact.shape[1]), torch.device("cuda", 0))
+        packed = repack.repack(source, slice(32, 32 + exact.shape[1]), bare_gpu())
         words, zeros = packed.words.cpu().numpy(), packed.zeros.cpu().numpy()
         codes = (words[:, None] >> shifts[:, None] & 15).reshape(len(packed.inputs), -1)
         zeros = (zeros[:, :, None] >> shifts & 15).reshape(len(zeros), -1) + 1

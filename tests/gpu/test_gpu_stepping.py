@@ -5,6 +5,7 @@ import torch
 from helpers import GPTQ, random_ids, record_passes, relative_error
 
 
+@pytest.mark.quick
 def test_steps_forks_and_scores_agree_with_the_cpu(load, model, monkeypatch):
     ids = random_ids(30)
     branches = [ids[:27], ids[:28], [*ids[:25], 5], ids[:29]]

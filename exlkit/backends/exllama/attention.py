@@ -7,9 +7,11 @@ returns the attended rows in the queries' shape.
 
 import importlib
 import inspect
+import itertools
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -28,11 +30,16 @@ from exlkit.backends.exllama.devices import Gpu
 from exlkit.backends.exllama.placement import MAX_GATHERED_KEYS, MAX_SCORES, PAGE_SIZE
 from exlkit.backends.protocol import Span
 from exlkit.families.decoder import Attention, Decoder
-
-# Not cuDNN, which plans anew for every length, and so for every token.
-_SDPA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+from exlkit.util.errors import short_repr
 
 _log = logging.getLogger(__name__)
+
+
+def without_cudnn() -> AbstractContextManager[Any]:
+    """Return a context for a pass. cuDNN plans anew for every length, and so for every token."""
+    kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    context: AbstractContextManager[Any] = sdpa_kernel(kernels)
+    return context
 
 
 class PagedAttention(ABC):
@@ -103,11 +110,19 @@ class VarlenAttention(PagedAttention):
         host = self.batch.host
         row_offsets, key_offsets, key_counts = self._extents
         window = self._window(spec)
+        most_queries = host.groups[-1].length
+        # A decode step needs no causal mask. Without one, the kernel reads each key once for all
+        # the heads that share it.
+        is_grouped = most_queries == 1 and window is None and q.shape[1] > k.shape[1]
+        window_size = (-1, -1) if is_grouped else (-1 if window is None else window - 1, 0)
+        # On any other path, some builds of torch mix up the spans if they split the keys.
+        can_split = is_grouped or len(host.spans) == 1
         output: Tensor = self._kernel(
             *(q, keys, values),
-            *(row_offsets, key_offsets, host.groups[-1].length, host.longest),
+            *(row_offsets, key_offsets, most_queries, host.longest),
             scale=spec.scale,
-            window_size=(-1 if window is None else window - 1, 0),
+            window_size=window_size,
+            num_splits=None if can_split else 1,
             enable_gqa=True,
             seqused_k=key_counts,
             block_table=self.batch.page_table,
@@ -154,7 +169,8 @@ class SdpaAttention(PagedAttention):
             most_keys = min(len(keys), MAX_GATHERED_KEYS)
             self._calls[kind] = list(self._plan_calls(*kind, most_keys))
         outputs = []
-        with sdpa_kernel(_SDPA_KERNELS):
+        # torch chooses its kernel for the current GPU, whichever one the tensors are on.
+        with torch.cuda.device(self.batch.gpu.index):
             for call in self._calls[kind]:
                 attend = _attend_decode if call.is_decode else _attend_prompt
                 seen = keys[call.slots], values[call.slots]
@@ -292,28 +308,33 @@ def _find_varlen_kernel() -> Any:
         kernel = importlib.import_module("torch.nn.attention.varlen").varlen_attn
     except ImportError:
         return None
-    return kernel if "block_table" in inspect.signature(kernel).parameters else None
+    parameters = inspect.signature(kernel).parameters
+    return kernel if "block_table" in parameters and "num_splits" in parameters else None
 
 
 def _varlen_problem(decoder: Decoder, gpu: Gpu) -> str | None:
-    """Try torch's paged kernel on a small case, because not every build of torch includes it."""
+    """Try torch's paged kernel on a small case, since some builds of torch lack it or err."""
     generator = torch.Generator().manual_seed(0)
     group = decoder.heads // decoder.kv_heads
 
     def random(*shape: int) -> Tensor:
         return gpu.upload(torch.randn(*shape, decoder.head_dim, generator=generator).half())
 
-    cache = random(3, PAGE_SIZE, 2), random(3, PAGE_SIZE, 2)
-    for length, window in ((1, None), (3, None), (1, 5), (3, 5)):
-        spans = [Span([0], 9, [1], 0), Span([0] * length, PAGE_SIZE, [2, 0], 0)]
+    cache = random(9, PAGE_SIZE, 2), random(9, PAGE_SIZE, 2)
+    short = Span([0], 9, [0], 0)
+    # These are long enough for the kernel to split their keys.
+    step, draft = (Span([0] * length, 2000, range(8, 0, -1), 0) for length in (1, 3))
+    for spans, window in itertools.product(([short, step], [short, draft], [draft]), (None, 5)):
         batch = GpuBatch(Batch(spans), gpu)
         spec = replace(decoder.layers[0].attention, window=window)
-        rows = random(1 + length, 2 * group), random(1 + length, 2), random(1 + length, 2)
-        expected = SdpaAttention(batch)(spec, *rows, *cache).float()
-        try:
-            found = VarlenAttention(batch)(spec, *rows, *cache).float()
-        except (RuntimeError, TypeError, ValueError) as error:
-            return f"does not run here ({str(error).splitlines()[0]})"
-        if not (found - expected).norm() < 0.02 * expected.norm():
+        q, k, v = (random(batch.host.rows, heads) for heads in (2 * group, 2, 2))
+        with without_cudnn():
+            expected = SdpaAttention(batch)(spec, q, k, v, *cache).float()
+            try:
+                found = VarlenAttention(batch)(spec, q, k, v, *cache).float()
+            except (RuntimeError, TypeError, ValueError) as error:
+                return f"does not run here ({short_repr(error, 200)})"
+        error_norms = (found - expected).flatten(1).norm(dim=1)
+        if not (error_norms < 0.02 * expected.flatten(1).norm(dim=1)).all():
             return "gives wrong results here"
     return None

@@ -79,7 +79,8 @@ class ExllamaBackend:
                 footprint = Footprint(
                     decoder, weights.linears, (), shard_of(share, decoder.kv_heads)
                 )
-                self._gpus.append(Gpu(share.device, footprint.scratch(share.layers > 0, cache)))
+                scratch = footprint.scratch(share.layers > 0, cache)
+                self._gpus.append(Gpu(share.device, scratch, share.weight_bytes))
             loader = WeightLoader(weights, adapters)
             return GpuModel(decoder, loader, frequencies, shares, self._gpus, cache, progress)
 

@@ -1,5 +1,6 @@
 """A GPU as the backend uses it: its stream, its scratch memory and its native objects."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,6 +13,7 @@ from exllamav2.ext import exllamav2_ext as kernels
 from numpy.typing import NDArray
 from torch import Tensor
 
+from exlkit.backends.exllama.formats import ALIGNMENT
 from exlkit.backends.exllama.memory import Scratch
 
 # All models share one stream on each GPU, and a graph captures all that is queued on it.
@@ -25,7 +27,7 @@ class Gpu:
     lives, and stays in place, until `free`.
     """
 
-    def __init__(self, index: int, scratch: Scratch) -> None:
+    def __init__(self, index: int, scratch: Scratch, weight_bytes: int) -> None:
         self.index = index
         self.device = torch.device("cuda", index)
         self.max_rows = scratch.rows
@@ -33,6 +35,9 @@ class Gpu:
         self.gates = self.empty(scratch.rows * scratch.inner_width)
         self.ups = self.empty(scratch.rows * scratch.inner_width)
         self.dequantized = self.empty(scratch.dequantized_values)
+        # torch's allocator would round up each weight apart, and waste a quarter of the memory of
+        # a model with many small experts. So all weights are cut from one allocation.
+        self._unreserved = self.empty(weight_bytes, dtype=torch.uint8)
         self._native: list[tuple[Callable[[int], None], int, tuple[Any, ...]]] = []
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.half) -> Tensor:
@@ -43,6 +48,20 @@ class Gpu:
         """Return a contiguous copy of host values on this GPU."""
         tensor = values if isinstance(values, Tensor) else torch.from_numpy(values)
         return tensor.contiguous().to(self.device, non_blocking=True)
+
+    def reserve(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        """Return a tensor for a weight, from the memory planned for weights while that lasts."""
+        nbytes = math.prod(shape) * dtype.itemsize
+        if nbytes > len(self._unreserved):
+            return self.empty(*shape, dtype=dtype)
+        tensor = self._unreserved[:nbytes].view(dtype).view(shape)
+        self._unreserved = self._unreserved[-(-nbytes // ALIGNMENT) * ALIGNMENT :]
+        return tensor
+
+    def keep(self, values: NDArray[Any] | Tensor) -> Tensor:
+        """Return a contiguous copy of a weight, which lasts as long as the model."""
+        tensor = values if isinstance(values, Tensor) else torch.from_numpy(values)
+        return self.reserve(*tensor.shape, dtype=tensor.dtype).copy_(tensor.contiguous())
 
     def make(self, kind: str, *arguments: Any) -> int:
         """Call exllamav2's `make_<kind>`, keep its arguments alive, and return the handle."""

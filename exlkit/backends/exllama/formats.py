@@ -19,8 +19,12 @@ ACTIVATION_STEP = 64
 MAX_EIGHT_BIT_GROUP = 128
 # The kernels' permutations are 16-bit.
 _MAX_INPUTS = 65535
-# torch's allocator rounds each of a linear's tensors up.
-_ROUNDING_BYTES = 4096
+# Each tensor of a weight starts at a multiple of this many bytes.
+ALIGNMENT = 256
+# For each input: its place in the order, twice for 8 bits, and for EXL2 also its group.
+_INDEX_BYTES = {"gptq4": 2, "gptq8": 8, "exl2": 6}
+# The most tensors that a linear has.
+_MAX_TENSORS = 7
 
 
 def kernel_for(linear: Linear) -> Kernel:
@@ -36,12 +40,15 @@ def device_bytes(linear: Linear, outputs: int) -> int:
     """Return what this many of a linear's outputs take on a GPU."""
     kernel = kernel_for(linear)
     columns = exl2.padded(outputs)
-    extras = 2 * columns + _ROUNDING_BYTES  # with a bias
+    extras = 2 * columns + _MAX_TENSORS * ALIGNMENT  # with a bias
     if kernel == "fp16":
         return 2 * linear.inputs * columns + extras
-    extras += 8 * linear.inputs  # the order of the inputs, and EXL2's map of their groups
+    extras += _INDEX_BYTES[kernel] * linear.inputs
     if kernel == "exl2":
-        return linear.nbytes * columns // exl2.padded(linear.outputs) + extras
+        # The file's own index, of 4 bytes an input, is not loaded. Each group has 6 bytes of table.
+        tables = 6 * (linear.groups or 0)
+        divided = linear.nbytes - 4 * linear.inputs - tables
+        return divided * columns // exl2.padded(linear.outputs) + tables + extras
     groups = -(-linear.inputs // _kernel_group_size(linear))
     # A group has a 16-bit scale and a 4-bit zero point for each output.
     four_bit_bytes = (linear.inputs + 5 * groups) * columns // 2

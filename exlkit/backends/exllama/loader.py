@@ -1,7 +1,7 @@
 """Reads a checkpoint's tensors onto GPUs, converting one linear at a time."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,22 +49,16 @@ class WeightLoader:
 
     def norm(self, spec: Norm, gpu: Gpu, scale: float = 1.0) -> GpuNorm:
         """Return a norm of the whole hidden state."""
-        gain, bias = self._weights.norm_gain(spec), self._weights.norm_bias(spec)
-        weight = gpu.upload(self._to_half(gain * scale, spec.name))
-        if bias is None:
-            return GpuNorm(spec, weight, None)
-        return GpuNorm(spec, weight, gpu.upload(self._to_half(bias * scale, spec.name)))
+        return self._norm(spec, gpu, lambda values: values * scale)
 
     def head_norm(self, spec: Norm, target: Target, heads: int) -> GpuNorm:
         """Return a norm of a GPU's part of these heads, with a row of weights for each."""
         gpu, shard = target
 
-        def by_head(values: Tensor) -> Tensor:
-            return values.expand(heads, -1)[shard.heads(heads)].clone().contiguous()
+        def by_head(values: NDArray[np.float32]) -> NDArray[np.float32]:
+            return np.broadcast_to(values, (heads, spec.width))[shard.heads(heads)].copy()
 
-        whole = self.norm(spec, gpu)
-        bias = None if whole.bias is None else by_head(whole.bias)
-        return GpuNorm(spec, by_head(whole.weight), bias)
+        return self._norm(spec, gpu, by_head)
 
     def linears(
         self, projection: Projection, targets: Sequence[Target], scale: float = 1.0
@@ -91,8 +85,15 @@ class WeightLoader:
                 up = self._to_half(pair.b.T * scale, f"The adapter's {name}")
                 for linear, (gpu, shard) in zip(linears, targets, strict=True):
                     own_up = up[:, shard.columns(projection.outputs)]
-                    linear.adapters[adapter_name] = gpu.upload(down), gpu.upload(own_up)
+                    linear.adapters[adapter_name] = gpu.keep(down), gpu.keep(own_up)
         return linears
+
+    def _norm(self, spec: Norm, gpu: Gpu, arrange: Callable[[Any], Any]) -> GpuNorm:
+        weight = gpu.keep(self._to_half(arrange(self._weights.norm_gain(spec)), spec.name))
+        bias = self._weights.norm_bias(spec)
+        if bias is None:
+            return GpuNorm(spec, weight, None)
+        return GpuNorm(spec, weight, gpu.keep(self._to_half(arrange(bias), spec.name)))
 
     def _read(self, name: str) -> Tensor | Source | dict[str, NDArray[Any]]:
         """Return a weight on the host: as FP16, to be repacked, or as EXL2's own tensors."""
@@ -134,20 +135,20 @@ class WeightLoader:
 
 
 def _float_linear(gpu: Gpu, weight: Tensor, bias: Tensor | None, scale: float) -> GpuLinear:
-    on_gpu = gpu.upload(weight)
+    on_gpu = gpu.keep(weight)
     if scale != 1:
         on_gpu *= scale
-    return FloatLinear(on_gpu, None if bias is None else gpu.upload(bias))
+    return FloatLinear(on_gpu, None if bias is None else gpu.keep(bias))
 
 
 def _gptq_linear(
     gpu: Gpu, name: str, source: Source, columns: slice, bias: Tensor | None, scale: float
 ) -> GpuLinear:
-    weight = repack(source, columns, gpu.device)
+    weight = repack(source, columns, gpu)
     is_doubled = len(weight.inputs) > len(source.inputs)
     order = none_tensor
     if not is_doubled and not source.is_in_order:
-        order = gpu.upload(_as_16_bits(weight.inputs))
+        order = gpu.keep(_as_16_bits(weight.inputs))
     handle = gpu.make(
         "q_matrix",
         weight.words,
@@ -155,11 +156,11 @@ def _gptq_linear(
         *[none_tensor] * 4,  # EXL2's tensors
         *(weight.zeros, weight.scales.mul_(scale)),
         none_tensor,  # no g_idx, since the rows are sorted already
-        or_absent(None if bias is None else gpu.upload(bias)),
+        or_absent(None if bias is None else gpu.keep(bias)),
         *_dequantizing_arguments(gpu, name, len(weight.inputs)),
     )
     outputs = columns.stop - columns.start
-    inputs = gpu.upload(weight.inputs) if is_doubled else None
+    inputs = gpu.keep(weight.inputs) if is_doubled else None
     return QuantizedLinear(handle, outputs, outputs, bias is not None, inputs)
 
 
@@ -175,17 +176,17 @@ def _exl2_linear(
     width = exl2.padded(outputs)
     first, end = columns.start, columns.start + width
     groups = torch.from_numpy(stored["q_groups"])
-    order = gpu.upload(_as_16_bits(stored["q_perm"]))
+    order = gpu.keep(_as_16_bits(stored["q_perm"]))
     if bias is not None:
-        bias = gpu.upload(torch.nn.functional.pad(bias, (0, width - outputs)))
+        bias = gpu.keep(torch.nn.functional.pad(bias, (0, width - outputs)))
     handle = gpu.make(
         "q_matrix",
-        gpu.upload(stored["q_weight"][:, first:end]),
+        gpu.keep(stored["q_weight"][:, first:end]),
         *(order, order),  # its inverse is asked for too, and never read
-        gpu.upload(stored["q_scale"][:, first // 8 : end // 8]),
-        gpu.upload(stored["q_scale_max"]).mul_(scale / 256),
-        gpu.upload(groups),
-        gpu.upload(kernels.make_group_map(groups, len(stored["q_weight"]))),
+        gpu.keep(stored["q_scale"][:, first // 8 : end // 8]),
+        gpu.keep(stored["q_scale_max"]).mul_(scale / 256),
+        gpu.keep(groups),
+        gpu.keep(kernels.make_group_map(groups, len(stored["q_weight"]))),
         *[none_tensor] * 3,  # GPTQ's tensors
         or_absent(bias),
         *_dequantizing_arguments(gpu, name, len(order)),

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from exlkit.backends.exllama.formats import (
     ACTIVATION_STEP,
+    ALIGNMENT,
     dequantized_values,
     device_bytes,
     kernel_for,
@@ -187,5 +188,6 @@ class Footprint:
         for projection in projections:
             outputs = self._shard.width(projection.outputs)
             total += device_bytes(self._linears[projection.name], outputs)
-            total += 2 * self._adapter_ranks[projection.name] * (projection.inputs + outputs)
+            if rank := self._adapter_ranks[projection.name]:
+                total += 2 * rank * (projection.inputs + outputs + ALIGNMENT)
         return total

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from exlkit.backends.exllama.attention import FlashAttention, choose_attention
+from exlkit.backends.exllama.attention import FlashAttention, choose_attention, without_cudnn
 from exlkit.backends.exllama.batch import Batch, GpuBatch
 from exlkit.backends.exllama.builder import DecoderBuilder, Stage
 from exlkit.backends.exllama.cache import KvCache, NanLedger, QuantizedKvCache
@@ -70,7 +70,8 @@ class GpuModel:
     def forward(self, spans: Sequence[Span]) -> NDArray[np.float32]:
         """Run the spans in one pass over the weights, and return their wanted logits."""
         host = Batch(spans)
-        states = self._run_layers(host)
+        with without_cudnn():
+            states = self._run_layers(host)
         is_nan = torch.empty(host.rows, dtype=torch.bool, pin_memory=True)
         is_nan.copy_(states[-1].isnan().any(dim=1), non_blocking=True)
 

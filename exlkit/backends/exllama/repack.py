@@ -21,6 +21,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from exlkit.backends.exllama.devices import Gpu
 from exlkit.backends.exllama.formats import KERNEL_STEP, MAX_EIGHT_BIT_GROUP
 from exlkit.backends.exllama.placement import MAX_REPACKED_CODES
 from exlkit.checkpoint.formats import awq
@@ -132,10 +133,11 @@ def _awq_source(weights: Weights, linear: Linear) -> Source:
     )
 
 
-def repack(source: Source, columns: slice, device: torch.device) -> FourBitWeight:
+def repack(source: Source, columns: slice, gpu: Gpu) -> FourBitWeight:
     """Return some outputs of a weight in the kernel's form. It must have a `kernel_group_size`."""
     group_size = source.kernel_group_size
     assert group_size is not None
+    device = gpu.device
     positions = len(source.inputs)
     stored_groups = np.repeat(np.arange(len(source.group_sizes)), source.group_sizes)[::group_size]
     scales = _upload(source.scales[stored_groups, columns], device)
@@ -154,10 +156,10 @@ def repack(source: Source, columns: slice, device: torch.device) -> FourBitWeigh
         inputs = np.tile(inputs, 2)
 
     if source.ready_words is not None:
-        words = _upload(source.ready_words[:, columns].view(np.int32), device)
+        words = gpu.keep(source.ready_words[:, columns].view(np.int32))
     else:
         width = columns.stop - columns.start
-        words = torch.empty(len(inputs) // 8, width, dtype=torch.int32, device=device)
+        words = gpu.reserve(len(inputs) // 8, width, dtype=torch.int32)
         group_of = torch.arange(positions, device=device) // group_size
         strip_width = max(8, MAX_REPACKED_CODES // len(inputs) // 8 * 8)
         for first in range(0, width, strip_width):
@@ -167,8 +169,8 @@ def repack(source: Source, columns: slice, device: torch.device) -> FourBitWeigh
             if is_eight_bit:
                 codes = torch.cat([codes & 15, codes >> 4])
             words[:, first:end] = _pack_nibbles(codes)
-    packed_zeros = _pack_nibbles((zeros - 1).T).T.contiguous()
-    return FourBitWeight(words=words, zeros=packed_zeros, scales=scales, inputs=inputs)
+    packed_zeros = gpu.keep(_pack_nibbles((zeros - 1).T).T)
+    return FourBitWeight(words=words, zeros=packed_zeros, scales=gpu.keep(scales), inputs=inputs)
 
 
 def _eight_bit_mirrors(zeros: Tensor) -> Tensor:

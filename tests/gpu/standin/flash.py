@@ -67,10 +67,14 @@ flash_attn_varlen_func = None
 
 
 @kernel
-def varlen_attn(*arguments, scale, window_size, enable_gqa, seqused_k, block_table):
+def varlen_attn(*arguments, scale, window_size, num_splits, enable_gqa, seqused_k, block_table):
     """torch's own has no CPU kernel."""
     q, keys, values, q_offsets, k_offsets, most_queries, most_keys = arguments
-    assert enable_gqa and window_size[1] == 0 and q_offsets.dtype == k_offsets.dtype == torch.int32
+    assert enable_gqa and q_offsets.dtype == k_offsets.dtype == torch.int32
+    assert window_size[1] == 0 or most_queries == 1, "it would not be causal"
+    is_grouped = window_size == (-1, -1) and q.shape[1] > keys.shape[2]
+    assert num_splits == 1 or is_grouped or len(seqused_k) == 1, "some builds mix up the spans"
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
     assert most_queries == q_offsets.diff().max() and most_keys == seqused_k.max()
     spans = zip(q.split(q_offsets.diff().tolist()), seqused_k, block_table, strict=True)
     outputs = [
