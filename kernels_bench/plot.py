@@ -70,7 +70,7 @@ def _save(
         if scored:
             _draw_quality(next(axes), scored)
         for panel, curves in panels.items():
-            _draw_speed(next(axes), panel, curves)
+            _draw_curves(next(axes), panel, curves)
         figure.suptitle(title, fontsize="medium")
         figure.savefig(path, dpi=110)
 
@@ -97,25 +97,32 @@ def _draw_quality(axes: Any, models: Sequence[Mapping[str, Any]]) -> None:
     axes.legend(markers, [model["label"] for model in models], fontsize="small")
 
 
-def _draw_speed(axes: Any, panel: _Panel, curves: Curves) -> None:
-    """Draw a panel as lines, or as bars if it has only one x."""
+def _draw_curves(axes: Any, panel: _Panel, curves: Curves) -> None:
     ticks = sorted({point.x for points in curves.values() for point in points})
-    handles = []
-    for index, points in enumerate(curves.values()):
+    if len(ticks) == 1:
+        _draw_bars(axes, panel, {label: points[0] for label, points in curves.items()})
+        return
+    lines = []
+    for points in curves.values():
         xs, ys, deviations = zip(*sorted(points), strict=True)
-        if len(ticks) == 1:
-            place = index - (len(curves) - 1) / 2
-            handles.append(axes.bar(place, ys, yerr=deviations, capsize=3))
-        else:
-            places = [ticks.index(x) for x in xs]
-            handles.append(axes.errorbar(places, ys, deviations, marker="o", capsize=3))
+        places = [ticks.index(x) for x in xs]
+        lines.append(axes.errorbar(places, ys, deviations, marker="o", capsize=3))
     axes.set_xticks(range(len(ticks)), map(str, ticks))
-    # Bars fill the panel, so the legend needs room above them.
-    headroom = 1.1 + 0.13 * len(curves) if len(ticks) == 1 else 1.1
-    axes.set_ylim(0, axes.get_ylim()[1] * headroom)
+    axes.set_ylim(0, axes.get_ylim()[1] * 1.1)
     axes.set(title=panel.title, xlabel=panel.x_label, ylabel=panel.y_label)
-    axes.grid(alpha=0.3, axis="y")
-    axes.legend(handles, list(curves), fontsize="small")
+    axes.grid(alpha=0.3)
+    axes.legend(lines, list(curves), fontsize="small")
+
+
+def _draw_bars(axes: Any, panel: _Panel, points: Mapping[str, _Point]) -> None:
+    """Draw a panel whose points all have the same x."""
+    for place, point in enumerate(points.values()):
+        axes.barh(place, point.y, xerr=point.deviation, capsize=3)
+    axes.set_yticks(range(len(points)), list(points), fontsize="small")
+    axes.invert_yaxis()
+    x = next(iter(points.values())).x
+    axes.set(title=f"{panel.title}, {panel.x_label} {x}", xlabel=panel.y_label)
+    axes.grid(alpha=0.3, axis="x")
 
 
 def _panels(results: Mapping[str, Any]) -> dict[_Panel, Curves]:
