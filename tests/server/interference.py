@@ -15,7 +15,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from servers import ask, await_health, send, serving
+from servers import await_health, send, serving
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HI = [{"role": "user", "content": "Hi"}]
@@ -94,13 +94,14 @@ def longest_wait(server, path, body):
 
     reader = threading.Thread(target=read)
     reader.start()
-    status, _ = ask(server, path, body)
+    answer = send(server, path, body).getresponse()
+    answer.read()  # parsing it would hold this process's GIL, and so delay the reader
     seconds = time.perf_counter() - arrivals[0]
     is_answered.set()
     reader.join()
     connection.close()
     await_health(server, open_sequences=0)
-    return status, seconds, max(later - earlier for earlier, later in pairwise(arrivals))
+    return answer.status, seconds, max(later - earlier for earlier, later in pairwise(arrivals))
 
 
 def main(model, *names):
