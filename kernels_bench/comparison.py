@@ -87,7 +87,8 @@ def _matching_row(
 
 def _subject(results: Mapping[str, Any], row: Mapping[str, Any]) -> tuple[Any, ...]:
     model = model_of(results, row)
-    return row.get("url"), model.get("name"), model.get("cache_bits", 16)
+    name = model.get("name") or row.get("model")
+    return row.get("url"), name, model.get("cache_bits", 16)
 
 
 def _describe(row: Mapping[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """Measures decode speed with drafting and without, on a task that suits it and on another."""
 
+import itertools
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -7,9 +8,10 @@ from typing import Any
 import exlkit
 from exlkit.backends.cpu.machine import default_threads
 from exlkit.util.progress import ShowProgress, tracked
-from kernels_bench.results import new_results, paired_ratio, summarize
+from kernels_bench.results import new_results, note_backend, paired_ratio, summarize
 from kernels_bench.suite import Suite
 from kernels_bench.timed import SAMPLING
+from kernels_bench.variants import find_models, list_variants
 
 _CODE = '''def summarise_orders(orders, tax_rate):
     """Return the total of each customer's orders, with tax."""
@@ -39,23 +41,23 @@ def run_draft_suite(
     """Time the draft model in `settings`, or else n-gram drafting, against plain decoding."""
     if suite.shape:
         raise exlkit.ExlkitError("--drafts needs a real model: random weights copy nothing.")
-    if len(suite.cache_bits or ()) > 1:
-        raise exlkit.ExlkitError("--drafts takes one --cache-bits. Run it once for each.")
-    name = suite.model[0] if suite.model else None
-    drafting: dict[str, Any] = {**settings, "ngram_draft": not settings.get("draft_model")}
-    if suite.cache_bits:
-        drafting["cache_bits"] = suite.cache_bits[0]
-    plain: dict[str, Any] = {**drafting, "ngram_draft": False, "draft_model": None}
-    results = new_results(suite.as_settings() | drafting)
-    for threads in suite.threads or [default_threads()]:
+    settings = {**settings, "ngram_draft": not settings.get("draft_model")}
+    variants = list_variants(find_models(suite.model, progress), settings, suite.cache_bits)
+    results = new_results(suite.as_settings() | settings)
+    for variant, threads in itertools.product(variants, suite.threads or [default_threads()]):
+        drafting: dict[str, Any] = {**variant.settings, "threads": threads}
+        plain: dict[str, Any] = {**drafting, "ngram_draft": False, "draft_model": None}
         with (
-            exlkit.load(name, **drafting, threads=threads) as drafting_model,
-            exlkit.load(name, **plain, threads=threads) as plain_model,
+            exlkit.load(variant.folder, **drafting) as drafting_model,
+            exlkit.load(variant.folder, **plain) as plain_model,
         ):
-            results["backend"] = drafting_model.backend
+            note_backend(results, drafting_model.backend)
             for task in TASKS:
-                row = _measure_task(task, drafting_model, plain_model, suite, progress)
-                results["rows"].append({"test": task, "threads": threads, **row})
+                row = {"test": task, "threads": threads}
+                row |= _measure_task(task, drafting_model, plain_model, suite, progress)
+                if len(variants) > 1:
+                    row["model"] = variant.label
+                results["rows"].append(row)
     return results
 
 

@@ -20,7 +20,7 @@ from kernels_bench.machine import describe_versions, measure_bandwidth
 from kernels_bench.peers.pool import PeerPool
 from kernels_bench.peers.protocol import Peer
 from kernels_bench.quality import measure_variant
-from kernels_bench.results import new_results, paired_ratio, percentiles_ms, summarize
+from kernels_bench.results import new_results, note_backend, paired_ratio, percentiles_ms, summarize
 from kernels_bench.suite import Case, Suite
 from kernels_bench.synthetic import write_random_adapter
 from kernels_bench.timed import CPU_WARM_UP, SAMPLING, Sample, Timer, runs_on_cpu
@@ -165,7 +165,7 @@ def _measure_group(
         peer_rates = _run_rounds(subjects, cases * suite.repetitions, progress)
 
         for subject in subjects:
-            results["backend"] = subject.model.backend
+            note_backend(results, subject.model.backend)
             if not runs_on_cpu(subject.model):
                 results["versions"] |= describe_versions("torch", "exllamav2", "flash_attn")
             for peer in subject.peers:

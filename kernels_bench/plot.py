@@ -11,6 +11,7 @@ from exlkit.util.extras import import_extra
 from kernels_bench.results import models_of, unit_of
 
 _PANELS_A_ROW = 3
+_MAX_LABEL = 40
 
 
 class _Panel(NamedTuple):
@@ -94,7 +95,7 @@ def _draw_quality(axes: Any, models: Sequence[Mapping[str, Any]]) -> None:
     y_label = "KL divergence" if has_reference else "perplexity"
     axes.set(title="Quality (lower is better)", xlabel="file size, MB", ylabel=y_label)
     axes.grid(alpha=0.3)
-    axes.legend(markers, [model["label"] for model in models], fontsize="small")
+    axes.legend(markers, [_shorten(model["label"]) for model in models], fontsize="small")
 
 
 def _draw_curves(axes: Any, panel: _Panel, curves: Curves) -> None:
@@ -111,18 +112,23 @@ def _draw_curves(axes: Any, panel: _Panel, curves: Curves) -> None:
     axes.set_ylim(0, axes.get_ylim()[1] * 1.1)
     axes.set(title=panel.title, xlabel=panel.x_label, ylabel=panel.y_label)
     axes.grid(alpha=0.3)
-    axes.legend(lines, list(curves), fontsize="small")
+    axes.legend(lines, [_shorten(label) for label in curves], fontsize="small")
 
 
 def _draw_bars(axes: Any, panel: _Panel, points: Mapping[str, _Point]) -> None:
     """Draw a panel whose points all have the same x."""
     for place, point in enumerate(points.values()):
         axes.barh(place, point.y, xerr=point.deviation, capsize=3)
-    axes.set_yticks(range(len(points)), list(points), fontsize="small")
+    axes.set_yticks(range(len(points)), [_shorten(label) for label in points], fontsize="small")
     axes.invert_yaxis()
     x = next(iter(points.values())).x
     axes.set(title=f"{panel.title}, {panel.x_label} {x}", xlabel=panel.y_label)
     axes.grid(alpha=0.3, axis="x")
+
+
+def _shorten(label: str) -> str:
+    """Cut a long label from its start, since the ends of paths are what tell them apart."""
+    return label if len(label) <= _MAX_LABEL else "…" + label[1 - _MAX_LABEL :]
 
 
 def _panels(results: Mapping[str, Any]) -> dict[_Panel, Curves]:

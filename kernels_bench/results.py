@@ -28,6 +28,23 @@ def new_results(settings: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def note_backend(results: dict[str, Any], description: str) -> None:
+    """Record a model's backend, such as "cpu (avx2, 2 threads)".
+
+    Where a run has several, only the notes in brackets that hold for all of them are kept.
+    """
+    earlier = results.setdefault("backend", description)
+    if earlier != description:
+        name = earlier.partition(" (")[0]
+        notes = [note for note in _notes_in(earlier) if note in _notes_in(description)]
+        results["backend"] = f"{name} ({', '.join(notes)})" if notes else name
+
+
+def _notes_in(description: str) -> list[str]:
+    notes = description.partition(" (")[2].removesuffix(")")
+    return notes.split(", ") if notes else []
+
+
 def summarize(samples: Sequence[float], unit: str) -> dict[str, Any]:
     """Return the samples with their mean, deviation and median, under llama-bench's keys."""
     return {

@@ -74,6 +74,8 @@ def _list_loads(suite: Suite) -> list[_Load]:
             "--shape, -t, --cache-bits and -d do not go with --url, since the server has its own "
             "model and settings."
         )
+    if len(suite.model or ()) > 1:
+        raise ExlkitError("With --url, -m names the one served model. Run it once for each.")
     if max(suite.streams) > 1 and suite.clients:
         raise ExlkitError("With --url, --streams means the same as --clients. Give only one.")
     if 0 in suite.n_prompt or 0 in suite.n_gen:

@@ -158,19 +158,22 @@ class Suite:
         if not self.shape and (self.format or self.bits or self.group_size):
             raise ExlkitError("format, bits and group_size describe random weights. Add --shape.")
 
-    def check_combination(self) -> None:
-        """Raise for a key that would have no effect. Call it once configs and flags are merged."""
+    def warnings(self) -> list[str]:
+        """Return a warning for each key that has no effect beside the others."""
+        warnings = []
         for key, needed in _NEEDS.items():
             if getattr(self, key) and not getattr(self, needed):
-                raise ExlkitError(f"{flag_of(key)} needs {flag_of(needed)}.")
-        modes = [mode for mode in ("kernels", "drafts", "url") if getattr(self, mode)]
-        if not modes:
-            return
-        for key in (*modes[1:], *_ONLY_FOR_MODELS):
-            if getattr(self, key):
-                raise ExlkitError(f"{flag_of(key)} does not go with {flag_of(modes[0])}.")
-        if len(self.model or ()) > 1:
-            raise ExlkitError(f"{flag_of(modes[0])} takes one model. Run it once for each.")
+                warnings.append(f"{flag_of(key)} has no effect without {flag_of(needed)}.")
+        # Of these, the first that is set decides what runs.
+        modes = [mode for mode in ("url", "kernels", "drafts") if getattr(self, mode)]
+        if modes:
+            ignored = [*modes[1:], *_ONLY_FOR_MODELS]
+            if modes[0] == "kernels":
+                ignored += ["model", "cache_bits"]
+            for key in ignored:
+                if getattr(self, key):
+                    warnings.append(f"{flag_of(key)} has no effect with {flag_of(modes[0])}.")
+        return warnings
 
     def as_settings(self) -> dict[str, Any]:
         """Return the values to store with the results, which leave out the server's key."""

@@ -96,7 +96,8 @@ def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
     arguments.config.insert(0, DEFAULT_SUITE)
     values = flags.chosen_values(arguments, read_suite)
     suite = Suite(**flags.pick(values, Suite))
-    suite.check_combination()
+    for warning in suite.warnings():
+        _log.warning("%s", warning)
     settings = _load_keywords(values)
     progress = settings.pop("progress", stderr_is_terminal())
     if settings.get("draft_model") and not suite.drafts:

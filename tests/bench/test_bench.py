@@ -14,7 +14,7 @@ from exlkit.cli.bench import read_suite
 from exlkit.cli.main import main
 from kernels_bench import report
 from kernels_bench.footprint import measure_footprint
-from kernels_bench.suite import Case
+from kernels_bench.suite import Case, Suite
 from kernels_bench.timed import Timer
 
 GPTQ_3_BITS = CHECKPOINTS / "tiny-llama-gptq3"
@@ -103,10 +103,11 @@ def test_several_models_caches_and_threads(no_footprint, capsys, tmp_path):
     labels = [f"{folder}, {bits}-bit cache" for folder in (GPTQ, GPTQ_3_BITS) for bits in (16, 8)]
     wanted = [(label, threads) for label in labels for threads in (1, 2)]
     assert [(row["model"], row["threads"]) for row in results["rows"]] == wanted
+    assert "thread" not in results["backend"] and "cache" not in results["backend"]
     divergences = [model["quality"]["kl_divergence"] for model in results["models"]]
     assert divergences[0] == 0 < divergences[1] < divergences[2]
     plot = (tmp_path / "plot.svg").read_text()
-    assert all(label in table and label in plot for label in labels)
+    assert all(label in table and label[-30:] in plot for label in labels)
     assert "KL divergence" in plot and "same top token" in table
     lines = list(csv.DictReader(report.render(results, "csv").splitlines()))
     assert [line["model.label"] for line in lines] == [label for label, _ in wanted]
@@ -184,9 +185,20 @@ def test_kernel_rows(bench, tmp_path):
 
 
 def test_drafting_is_timed_against_none(bench):
-    rows = bench("--drafts", "-m", GPTQ, "-n", 8, "-r", 2)["rows"]
-    assert [row["test"] for row in rows] == ["copy and edit", "free prose"]
+    rows = bench("--drafts", "-m", GPTQ, "-m", EXL2, "-n", 8, "-r", 2)["rows"]
+    assert [row["test"] for row in rows] == ["copy and edit", "free prose"] * 2
+    assert [row["model"] for row in rows[1:3]] == [str(GPTQ), str(EXL2)]
     assert len(rows[0]["peers"]["no drafting"]["samples_ts"]) == 2
+
+
+def test_flags_that_have_no_effect_are_named():
+    assert Suite(model=["a"], reference="b").warnings() == [
+        "--reference has no effect without --text."
+    ]
+    assert Suite(kernels=True, transformers=True, model=["a"]).warnings() == [
+        "--transformers has no effect with --kernels.",
+        "--model has no effect with --kernels.",
+    ]
 
 
 def test_the_example_suites_are_valid():
@@ -215,9 +227,6 @@ def test_a_suites_paths_are_found_beside_it(tmp_path):
         (["-m", GPTQ, "--plot", "curves.txt"], "--plot is"),
         (["-m", GPTQ, "--llama-bench", "absent"], "not a program"),
         (["-m", GPTQ, "--save", "absent/run.json"], "--save is"),
-        (["-m", GPTQ, "--reference", GPTQ], "--reference needs --text"),
-        (["-m", GPTQ, "-m", EXL2, "--drafts"], "takes one model"),
-        (["--kernels", "--transformers"], "does not go with --kernels"),
     ],
 )
 def test_mistakes(arguments, named, error_of, no_footprint):
