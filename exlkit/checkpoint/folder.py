@@ -9,7 +9,6 @@ from exlkit.checkpoint.formats.settings import QuantSettings, read_quant_setting
 from exlkit.checkpoint.tensors import Tensors, no_weights, weight_files
 from exlkit.checkpoint.vision import split_config, tower_names
 from exlkit.checkpoint.weights import Weights
-from exlkit.families.architecture import read_architecture
 from exlkit.families.registry import complete_config, read_decoder, read_ropes, text_only_class
 from exlkit.text.table import TokenTable
 from exlkit.util.errors import CheckpointError, Problems, errors_as
@@ -91,7 +90,6 @@ class Checkpoint:
         self.text_only_class = text_only_class(self.whole_config)
         self.config = complete_config(text_config)
         self.decoder = read_decoder(self.config)
-        self.architecture = read_architecture(self.config)
         with problems.collect():
             self.ropes = read_ropes(self.config)
             self.rope = self.ropes[0]

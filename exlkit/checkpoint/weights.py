@@ -135,9 +135,6 @@ class Weights:
             bias = bias[linear.part]
         return bias if bias.any() else None
 
-    def norm(self, module: str) -> NDArray[np.float32]:
-        return to_float32(self.tensors.read(f"{module}.weight"))
-
     def norm_gain(self, norm: Norm) -> NDArray[np.float32]:
         """Read what a norm multiplies by, in the shape `norm.shape`, with its offset added."""
         stored = to_float32(self.tensors.read(f"{norm.name}.weight"))
