@@ -110,19 +110,7 @@ class ChatFormatter:
             parallel_calls=options.parallel_tool_calls and not names_a_tool,
             is_constrained=options.is_constrained,
         )
-        text = expand(text)
-        if options.continue_final_message and text.endswith("\n\n"):
-            return EncodedChat(self._encode_before_a_word(text, mask), reply_format)
-        return EncodedChat(mask.encode(text), reply_format)
-
-    def _encode_before_a_word(self, text: str, mask: ControlMask) -> list[int]:
-        """Encode text that ends with a blank line as it is encoded when a word follows.
-
-        Some tokenizers make one token of two newlines only where more blank space comes next. A
-        model that is given that token writes such space.
-        """
-        *token_ids, last_id = mask.encode(text + "x")
-        return token_ids if self._table.token_bytes(last_id) == b"x" else mask.encode(text)
+        return EncodedChat(mask.encode(expand(text)), reply_format)
 
     def _set_up_tools(self, chat: list[Json], options: ChatOptions) -> _ToolSetup:
         """Choose the template, and put the tools, calls and results into a form that it takes."""

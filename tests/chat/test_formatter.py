@@ -1,7 +1,6 @@
 import pytest
 import transformers
 from helpers import EXL2, GPTQ, ROOT, TEMPLATES, copy_of, edit_json, write_json
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import exlkit
 from exlkit import ExlkitError
@@ -246,21 +245,3 @@ def test_a_marker_of_tool_results_with_full_width_bars_cannot_be_typed(tmp_path)
     template = template.replace("MARKER", marker)
     assert 600 in encode([*HELLO, {"role": "tool", "content": "5"}], template, folder)
     assert 600 not in encode([{"role": "user", "content": marker}], template, folder)
-
-
-def test_continuing_after_a_blank_line_gives_the_tokens_that_come_before_a_word(tmp_path):
-    folder = copy_of(GPTQ, tmp_path)
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    vocabulary = {piece: token for token, piece in enumerate([*alphabet, "ĊĊ"])}
-    tokenizer = Tokenizer(models.BPE(vocabulary, [("Ċ", "Ċ")]))  # Ċ is a newline
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.save(str(folder / "tokenizer.json"))
-    write_json(folder / "tokenizer_config.json", {})
-
-    def continued(content):
-        chat = [*HELLO, {"role": "assistant", "content": content}]
-        return encode(chat, CHATML, folder, continue_final_message=True)
-
-    assert tokenizer.encode("A.\n\n").ids[-1] == vocabulary["ĊĊ"]
-    assert continued("A.\n\n") == continued("A.\n\nB")[:-1]

@@ -17,6 +17,7 @@ CALLS = ["<tool_call>", '{"name": "pay"}', "</tool_call>", '<tool_call>{"name": 
 SCRIPTS = {
     "@think": [[*THOUGHT, "It is", " four.", END]],
     "@call": [[*THOUGHT, *CALLS, END]],
+    "@lines": [["assistant\n", "One.", "\n", "\nTwo.", END], ["\n\n", "\nAstray.", END]],
     "@paid": [["assistant\n", "Done.", END]],
 }
 TOOLS = json.dumps([{"type": "function", "function": {"name": name}} for name in ("pay", "tip")])
@@ -92,6 +93,13 @@ def test_continue_completes_the_reply_wherever_it_was_cut(first_tokens, run, tmp
     assert read_json(tmp_path / "a")["messages"][1:] == [
         {"role": "assistant", "content": "It is four.", "reasoning_content": "Hm, so."}
     ]
+
+
+def test_continue_after_a_blank_line_adds_no_other(run, tmp_path):
+    chat = [{"role": "user", "content": "@lines"}, {"role": "assistant", "content": "One.\n\n"}]
+    (tmp_path / "a").write_text(json.dumps(chat))
+    run("chat", "--load", "a", lines=["/continue", "/save"])
+    assert read_json(tmp_path / "a")["messages"][-1]["content"] == "One.\n\nTwo."
 
 
 def test_calls_are_shown_and_answered_in_a_chat(run, tmp_path):

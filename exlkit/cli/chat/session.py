@@ -56,8 +56,11 @@ class Session:
         """Let the model go on with its last reply, which must be the last turn."""
         *earlier, reply = self.conversation.turns
         options = self.options | {"continue_final_message": True}
-        result = self._generate(self.conversation.turns, options, text_of(reply))
-        longer = reply | {"content": join_content(reply["content"], result.content)}
+        start = _without_last_blank_line(reply)
+        result = self._generate([*earlier, start], options, text_of(start))
+        longer = dict(reply)
+        if result.content:
+            longer["content"] = join_content(start["content"], result.content)
         if result.reasoning:
             longer["reasoning_content"] = (reply.get("reasoning_content") or "") + result.reasoning
         if result.tool_calls:
@@ -101,3 +104,15 @@ class Session:
         if result.finish_reason != "eos":
             summary += f" | {prompts.describe_ending(result.finish_reason)}"
         note(summary + "\n")
+
+
+def _without_last_blank_line(reply: Message) -> Message:
+    """Take a blank line off the end of a reply, so that the model writes it again.
+
+    Whether two newlines are one token or two depends on the text after them, so encoding them
+    would steer what the model writes next.
+    """
+    content = reply["content"]
+    if isinstance(content, str) and content.endswith("\n\n") and content.strip():
+        return reply | {"content": content.rstrip("\n")}
+    return reply
