@@ -1,7 +1,7 @@
 """transformers' vision tower and projector, without its language model."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,7 @@ class Tower:
         with _silenced(transformers):
             self._processor = load_processor(transformers, checkpoint.folder, options)
             model = self._load(transformers, checkpoint, vision)
-        with self._device_limits():
+        with self._on_device():
             self._model = model.to(device)
 
     def encode(self, image: Any, max_tokens: int) -> tuple[NDArray[np.float32], tuple[int, int]]:
@@ -47,7 +47,7 @@ class Tower:
         Raises `DeviceLimitError` only on a GPU.
         """
         inputs, grid = self._preprocess(image, max_tokens)
-        with self._torch.inference_mode(), self._device_limits():
+        with self._torch.inference_mode(), self._on_device():
             inputs["pixel_values"] = inputs["pixel_values"].to(self._dtype)
             inputs = {name: tensor.to(self._device) for name, tensor in inputs.items()}
             features = self._model.get_image_features(**inputs, return_dict=True).pooler_output
@@ -58,9 +58,12 @@ class Tower:
         return rows, grid
 
     @contextmanager
-    def _device_limits(self) -> Iterator[None]:
+    def _on_device(self) -> Iterator[None]:
+        """Make the tower's GPU the thread's current one, by which torch picks its kernels."""
+        is_gpu = self._device.startswith("cuda")
         try:
-            yield
+            with self._torch.cuda.device(self._device) if is_gpu else nullcontext():
+                yield
         except self._torch.cuda.OutOfMemoryError:
             raise DeviceLimitError("the GPU ran out of memory") from None
 
