@@ -77,7 +77,9 @@ def _request_builder(opened: OpenedModel, image_device: str) -> RequestBuilder:
     images = None
     if checkpoint.vision is not None:
         image_options = opened.settings.image_options or {}
-        images = ImageEncoder(checkpoint, checkpoint.vision, info.context, image_options, image_device)
+        images = ImageEncoder(
+            checkpoint, checkpoint.vision, info.context, image_options, image_device
+        )
     prompts = PromptEncoder(
         checkpoint.tokens,
         opened.chat,
