@@ -34,7 +34,8 @@ MEMBERS = {
     "drafted_tokens first_token_seconds generated_tokens image_seconds prompt_seconds "
     "prompt_tokens prompt_tokens_per_second queue_seconds",
     exlkit.ModelInfo: "adapters architecture bits_per_weight bos_token_id cache_bytes cache_tokens "
-    "chat_eos_token_ids chat_template context eos_token_ids format gpu_plan is_estimate layers "
+    "chat_eos_token_ids chat_template context cpu_layers "
+    "eos_token_ids format gpu_plan is_estimate layers "
     "path rope runs_on_cpu sampling_defaults skipped_checks sources takes_images token_names "
     "vocab_size warnings weight_bytes",
     exlkit.compat.StreamingGenerator: "begin_stream begin_stream_ex full generate_simple "
@@ -45,7 +46,8 @@ MEMBERS = {
     "num_pending_jobs num_remaining_jobs pending_jobs set_loras warmup",
 }
 KEYWORDS = {
-    Settings: "backend cache_bits cache_tokens chat_template context draft_model gpu_split "
+    Settings: "backend cache_bits cache_tokens chat_template context cpu_layers "
+    "draft_model gpu_split "
     "image_options lora "
     "ngram_draft progress quantize_head reuse_prefix rope_alpha rope_scale rope_yarn "
     "tensor_parallel threads",
