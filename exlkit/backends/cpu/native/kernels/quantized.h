@@ -18,9 +18,7 @@ constexpr int kPlaneBytes = 4 * kStrip;
 template <int Digits, int Quads>
 struct Summing {
     static constexpr int kDigits = Digits, kQuads = Quads;
-    // Whatever needs a second register for each sum halves the tile.
-    static constexpr bool kIsPlain = Digits == 1 && Quads == kQuadsPerBlock;
-    static constexpr int kTileRows = kIsPlain ? kIntegerTileRows : kIntegerTileRows / 2;
+    static constexpr int kTileRows = kIntegerTileRows / Digits;
 };
 
 // An int16 holds 8 quads of 4-bit codes, as 8 x 2 x 15 x 127 just fits, and half as many for each
