@@ -155,10 +155,10 @@ def _rope_positions(spans: Sequence[Span]) -> NDArray[np.int32] | None:
     pairs = next((span.positions.shape[1] for span in spans if span.positions is not None), None)
     if pairs is None:
         return None
-    parts = []
+    parts: list[NDArray[np.int32]] = []
     for span in spans:
         if span.positions is None:
-            in_cache = np.arange(span.start, span.start + len(span.tokens))
+            in_cache = np.arange(span.start, span.start + len(span.tokens), dtype=np.int32)
             parts.append(np.repeat(in_cache[:, None], pairs, axis=1))
         else:
             parts.append(span.positions)

@@ -111,7 +111,7 @@ EXLKIT_INLINE Floats power_of_two(Floats n) {
 EXLKIT_INLINE float sum_lanes(Floats x) { return vaddvq_f32(vaddq_f32(x.low, x.high)); }
 EXLKIT_INLINE float max_lane(Floats x) { return vmaxvq_f32(vmaxq_f32(x.low, x.high)); }
 
-EXLKIT_INLINE Ints add_ints(Ints a, Ints b) {
+[[maybe_unused]] EXLKIT_INLINE Ints add_ints(Ints a, Ints b) {
     return {vaddq_s32(a.low, b.low), vaddq_s32(a.high, b.high)};
 }
 

@@ -1,5 +1,4 @@
 // The vector primitives in plain C++: the fallback, and the definition that the others must match.
-#define EXLKIT_PORTABLE
 #include "../kernel_table.h"
 #include "compiler.h"
 
@@ -99,7 +98,7 @@ EXLKIT_INLINE float sum_lanes(Floats x) {
 
 EXLKIT_INLINE float max_lane(Floats x) { return *std::max_element(x.lane, x.lane + kLanes); }
 
-EXLKIT_INLINE Ints add_ints(Ints a, Ints b) {
+[[maybe_unused]] EXLKIT_INLINE Ints add_ints(Ints a, Ints b) {
     for (int i = 0; i < kLanes; ++i) a.lane[i] += b.lane[i];
     return a;
 }
@@ -160,6 +159,9 @@ EXLKIT_INLINE Ints widen(Partial sums) {
 }  // namespace
 }  // namespace exlkit
 
+// These primitives are loops, so kernels that were all inlined would be slow to compile.
+#undef EXLKIT_INLINE
+#define EXLKIT_INLINE inline
 #include "../kernels/table.h"
 
 const exlkit::KernelTable* exlkit::portable_kernels() { return &kTable; }
