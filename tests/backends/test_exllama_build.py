@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import time
@@ -116,6 +117,20 @@ def test_the_toolkit_that_matches_torch_is_chosen(
         monkeypatch.setenv("CUDA_HOME", str(system_home))
     with prepared_builder(torch_with((8, 6))):
         assert compiler_in_use() == (system_home if uses_system else pypi_home) / "bin/nvcc"
+
+
+def test_ninja_is_the_same_whether_or_not_the_environment_is_active(
+    system_home, tmp_path, monkeypatch
+):
+    write_nvcc(system_home, "13.2")
+    for folder in ("venv", "usr"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "ninja").touch(0o755)
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "venv/python"))
+    monkeypatch.setenv("PATH", str(tmp_path / "usr"), prepend=os.pathsep)
+    with prepared_builder(torch_with((8, 6))):
+        assert shutil.which("ninja") == str(tmp_path / "venv/ninja")
+    assert shutil.which("ninja") == str(tmp_path / "usr/ninja")
 
 
 def test_a_missing_compiler_is_explained(system_home, pypi_home):

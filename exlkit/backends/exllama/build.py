@@ -41,9 +41,12 @@ def prepared_builder(torch: Any) -> Iterator[Path]:
     builder: Any = importlib.import_module("torch.utils.cpp_extension")
     architectures = os.environ.get("TORCH_CUDA_ARCH_LIST") or architectures_to_build(torch)
     variables = {"TORCH_CUDA_ARCH_LIST": architectures}
-    if not shutil.which("ninja"):  # pip puts it beside a Python that may not be on the path.
-        python_folder = str(Path(sys.executable).parent)
-        variables["PATH"] = os.pathsep.join([*os.get_exec_path(), python_folder])
+    # pip puts ninja beside a Python that may not be on the path. Always take that one, since a
+    # ninja that finds the log of another version compiles everything again.
+    python_folder = str(Path(sys.executable).parent)
+    own_ninja = shutil.which("ninja", path=python_folder)
+    if own_ninja is not None and own_ninja != shutil.which("ninja"):
+        variables["PATH"] = os.pathsep.join([python_folder, *os.get_exec_path()])
     toolkit = find_toolkit(torch, builder.CUDA_HOME)
     _require_host_compiler()
 
