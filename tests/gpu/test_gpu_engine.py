@@ -1,5 +1,6 @@
 """Whole requests on the GPUs, the memory that they take, and failures."""
 
+import gc
 import json
 import logging
 import runpy
@@ -191,6 +192,17 @@ def test_running_out_of_memory_while_loading_frees_everything(capacity, pretend,
     with pytest.raises(BackendError, match="ran out of memory"):
         exlkit.load(GPTQ)
     assert pretend.devices.allocated == [0, 0] and not pretend.extension.handles
+
+
+def test_closing_frees_the_gpus_without_waiting_for_the_garbage_collector(pretend):
+    gc.collect()
+    gc.disable()
+    try:
+        with exlkit.load(GPTQ, tensor_parallel=True) as model:
+            model.generate([5, 6], max_tokens=2)
+        assert pretend.devices.allocated == [0, 0]
+    finally:
+        gc.enable()
 
 
 @pytest.fixture

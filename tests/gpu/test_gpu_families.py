@@ -146,12 +146,37 @@ def as_index(folder):
     return expected_model, {"norm_head": 1}
 
 
-@pytest.mark.parametrize(
-    ("name", "make"), [("Yi", as_yi), ("MiniCPM", as_minicpm), ("Index", as_index)]
-)
-def test_a_family_that_only_exllamav2_knows_loads_with_a_notice(name, make, load, tmp_path, caplog):
+def as_orion(folder):
+    shape = {"partial_rotary_factor": 1.0, "layer_norm_eps": 1e-6}
+    return build(folder, model_type="stablelm", **shape), {"rms_norm_eps": 1e-6}
+
+
+def as_gemmoe(folder):
+    def store_as_gemma_does(tensors):
+        tensors["model.embed_tokens.weight"] /= math.sqrt(256)
+        for name in [name for name in tensors if name.endswith("norm.weight")]:
+            tensors[name] -= 1
+
+    # With every expert chosen, the router cannot tie.
+    experts = {"num_local_experts": 2, "hidden_act": "gelu_pytorch_tanh", "head_dim": 32}
+    expected_model = build(folder, model_type="mixtral", hidden_size=256, **experts)
+    edit_tensors(folder, store_as_gemma_does)
+    return expected_model, {}
+
+
+UNVERIFIED = {
+    "Gemmoe": as_gemmoe,
+    "Index": as_index,
+    "MiniCPM": as_minicpm,
+    "Orion": as_orion,
+    "Yi": as_yi,
+}
+
+
+@pytest.mark.parametrize("name", UNVERIFIED)
+def test_a_family_that_only_exllamav2_knows_loads_with_a_notice(name, load, tmp_path, caplog):
     """transformers lacks them, so each is compared with a family that computes the same."""
-    expected_model, config = make(tmp_path)
+    expected_model, config = UNVERIFIED[name](tmp_path)
     identity = {"architectures": [f"{name}ForCausalLM"], "model_type": name.lower()}
     edit_json(tmp_path / "config.json", **identity, **config)
     with load(tmp_path, **FIVE_PAGES) as model:

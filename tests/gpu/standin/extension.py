@@ -106,6 +106,12 @@ def rms_norm(x, weight, output, epsilon):
     output.copy_(_norm(x, weight, epsilon))
 
 
+@kernel
+def layer_norm(x, weight, bias, output, epsilon):
+    normed = functional.layer_norm(x.nan_to_num(nan=65504).float(), x.shape[-1:], eps=epsilon)
+    output.copy_(normed * weight if bias.is_meta else normed * weight + bias)
+
+
 def _head_norm(x, weight, epsilon, is_rms):
     assert x.shape[-1] % 64 == 0 and x.shape[-1] <= 256 and weight.shape == x.shape[-2:]
     return _norm(x if is_rms else x.float() - x.float().mean(-1, keepdim=True), weight, epsilon)
