@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from exlkit.compat.dynamic_job import DynamicJob, JobResult, JobRun
+from exlkit.compat.filters import Filter
+from exlkit.compat.sampling import check_settings
 from exlkit.compat.settings import Settings
 from exlkit.compat.tokenizer import Tokenizer
 from exlkit.compat.unsupported import WarnsOfIgnoredAttributes, adapter_name, refuse_arguments
@@ -159,6 +161,8 @@ class DynamicGenerator(JobQueue):
         abort_event: threading.Event | None = None,
         completion_only: bool = False,
         *,
+        filters: list[Filter] | list[list[Filter] | None] | None = None,
+        filter_prefer_eos: bool = False,
         return_last_results: bool = False,
         banned_strings: Sequence[str] | None = None,
         **unsupported: Any,
@@ -168,6 +172,7 @@ class DynamicGenerator(JobQueue):
         `gen_settings` may be a list with one for each prompt, and prompt i gets `seed + i`. With
         `return_last_results`, the value is a pair that also has each job's last result. It is None
         if `abort_event` gets set. Jobs that were enqueued before keep their results for `iterate`.
+        For a list of prompts, `filters` has a list of filters, or None, for each.
         """
         refuse_arguments(unsupported)
         prompts = prompt if isinstance(prompt, list) else [prompt]
@@ -177,6 +182,18 @@ class DynamicGenerator(JobQueue):
                 f"There are {len(prompts)} prompts and {len(settings)} gen_settings. Give one for "
                 "each prompt."
             )
+        # Checked before the prompts, so that a pair of them for `cfg_scale` gets that error.
+        for prompt_settings in settings:
+            if prompt_settings is not None:
+                check_settings(prompt_settings)
+        filter_lists: list[Any] = [filters] * len(prompts)
+        if filters and isinstance(prompt, list):
+            if not isinstance(filters, list) or len(filters) != len(prompts):
+                raise RequestError(
+                    f"filters is {short_repr(filters)}, and should have a list of filters, or "
+                    f"None, for each of the {len(prompts)} prompts."
+                )
+            filter_lists = filters
         stops = list(stop_conditions or ())
         jobs = [
             DynamicJob(
@@ -187,6 +204,8 @@ class DynamicGenerator(JobQueue):
                 seed=None if seed is None else seed + index,
                 stop_conditions=stops,
                 decode_special_tokens=decode_special_tokens,
+                filters=filter_lists[index],
+                filter_prefer_eos=filter_prefer_eos,
                 token_healing=token_healing,
                 banned_strings=banned_strings,
             )

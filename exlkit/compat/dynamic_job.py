@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from exlkit.compat.filters import Filter, FilterChain, checked_filters
 from exlkit.compat.sampling import Outputs, SampledToken, Sampling, as_tensors, check_settings
 from exlkit.compat.settings import Settings
 from exlkit.compat.tensors import Tensor, only_row
@@ -26,8 +27,8 @@ READ_AHEAD = 32
 class DynamicJob(WarnsOfIgnoredAttributes):
     """`ExLlamaV2DynamicJob`: one completion of ids with shape (1, n), for a generator's queue.
 
-    As there, only `stop_conditions` end it before `max_new_tokens`, so list EOS among them.
-    Arguments that are not implemented raise `RequestError`.
+    As there, only `stop_conditions` and `filters` end it before `max_new_tokens`, so list EOS among
+    the former. Arguments that are not implemented raise `RequestError`.
     """
 
     _SETTABLE = frozenset(["identifier", "gen_settings", "max_new_tokens", "min_new_tokens"])
@@ -45,6 +46,8 @@ class DynamicJob(WarnsOfIgnoredAttributes):
         return_top_tokens: int = 0,
         return_logits: bool = False,
         return_probs: bool = False,
+        filters: Sequence[Filter] | None = None,
+        filter_prefer_eos: bool = False,
         token_healing: bool = False,
         identifier: object = None,
         banned_strings: Sequence[str] | None = None,
@@ -56,7 +59,15 @@ class DynamicJob(WarnsOfIgnoredAttributes):
             self.min_new_tokens: int = integer(0).check("min_new_tokens", min_new_tokens)
             top_tokens = integer(0, 100).check("return_top_tokens", return_top_tokens)
         self.gen_settings = Settings() if gen_settings is None else gen_settings
+        check_settings(self.gen_settings)
         self.identifier = identifier
+        self._filters = checked_filters(filters)
+        self._filter_prefer_eos = filter_prefer_eos
+        if self._filters and banned_strings:
+            raise RequestError(
+                "filters cannot be combined with banned_strings, since a filter cannot take a "
+                "token back. Leave one of them out."
+            )
         self._prompt = only_row(input_ids)
         self._outputs = Outputs(return_probs, top_tokens, return_logits)
         self._options = Options(
@@ -117,14 +128,24 @@ class JobRun:
         healed_tokens = len(job._prompt) - self._prompt_length
         room = self._model.info.context - len(job._prompt)
         self._max_tokens = healed_tokens + min(max(job.max_new_tokens, 1), room)
+        self._filter_chain = self._make_filter_chain()
+        min_tokens = healed_tokens
+        # A filter may force a stop token early, so the chain sees to `min_new_tokens` itself.
+        if self._filter_chain is None:
+            min_tokens += job.min_new_tokens
         self._sampling = Sampling(
-            self._model, self._tokenizer, job.gen_settings, job._outputs, job._options.seed
+            self._model,
+            self._tokenizer,
+            job.gen_settings,
+            job._outputs,
+            job._options.seed,
+            filters=self._filter_chain,
         )
         self.stream = self._model.stream(
             job._prompt,
             job._options,
             max_tokens=self._max_tokens,
-            min_tokens=min(healed_tokens + job.min_new_tokens, self._max_tokens),
+            min_tokens=min(min_tokens, self._max_tokens),
             adapter=adapter,
             **self._sampling.options,
         )
@@ -143,14 +164,16 @@ class JobRun:
         """Return the result for the stream's next chunk. The last still needs `add_summary`."""
         if chunk is None or not chunk.token_ids:
             raise BackendError("The model was closed in the middle of a job.")
-        sampled = self._sampling.take(chunk, position=self._prompt_length + self._token_count)
+        position = self._prompt_length + self._token_count
+        sampled = self._sampling.take(chunk, position)
         prompt_bytes = 0
         if self._is_healed and self._token_count == 0:
             prompt_bytes = len(self._model.tokenizer.token_bytes(self.job._prompt[-1]))
         self._token_count += 1
 
         text, finish_reason = self._reply.push(sampled.token, prompt_bytes)
-        if finish_reason is None and self._token_count == self._max_tokens:
+        ends_filter = self._filter_chain is not None and self._filter_chain.end_position == position
+        if finish_reason is None and (ends_filter or self._token_count == self._max_tokens):
             held_text, finish_reason = self._reply.finish("length")
             text += held_text
         self._texts.append(text)
@@ -187,6 +210,18 @@ class JobRun:
             result["accepted_draft_tokens"] = metrics.accepted_tokens
             result["rejected_draft_tokens"] = metrics.drafted_tokens - metrics.accepted_tokens
 
+    def _make_filter_chain(self) -> FilterChain | None:
+        job = self.job
+        if not job._filters:
+            return None
+        return FilterChain(
+            job._filters,
+            start=len(job._prompt),
+            min_length=len(job._prompt) + job.min_new_tokens,
+            stop_ids=self._reply.ending_ids,
+            preferred_id=self._tokenizer.eos_token_id if job._filter_prefer_eos else None,
+        )
+
     def _ending(self, token: int) -> JobResult:
         ending: JobResult = {"eos": True}
         if token in self._reply.ending_ids:
@@ -197,8 +232,10 @@ class JobRun:
         elif self._reply.matched is not None:
             ending["eos_reason"] = "stop_string"
             ending["eos_triggering_string"] = self._reply.matched
-        else:
+        elif self._token_count == self._max_tokens:
             ending["eos_reason"] = "max_new_tokens"
+        else:
+            ending["eos_reason"] = "end_filter"
         return ending
 
     def _result(self, stage: str) -> JobResult:

@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from exlkit.compat.filters import FilterChain
 from exlkit.compat.sampler import GREEDY_BELOW, Draw, ExllamaSampler
 from exlkit.compat.settings import Settings
 from exlkit.compat.tensors import Tensor, as_row, as_tensor
 from exlkit.compat.tokenizer import Tokenizer
+from exlkit.compat.unsupported import not_implemented
 from exlkit.generation.options import Options
 from exlkit.generation.results import Chunk
 from exlkit.model import Model
@@ -64,7 +66,7 @@ class Sampling:
     """How one request is sampled. `options` are the ones to start it with.
 
     exlkit's own sampler serves the settings that it has, since it is much faster. For any other,
-    `ExllamaSampler` picks each token inside a `logits_processor`.
+    and for filters, `ExllamaSampler` picks each token inside a `logits_processor`.
     """
 
     def __init__(
@@ -75,9 +77,11 @@ class Sampling:
         outputs: Outputs,
         seed: int | None = None,
         ban_tokens: Sequence[int] = (),
+        filters: FilterChain | None = None,
     ) -> None:
         check_settings(settings)
         self._outputs = outputs
+        self._filters = filters
         self._sampler: ExllamaSampler | None = None
         # What the processor has recorded ahead of the reader, by position in the sequence.
         self._recorded: dict[int, SampledToken] = {}
@@ -86,7 +90,7 @@ class Sampling:
         seed = random.getrandbits(63) if seed is None else seed
         bias = _bias_row(settings, ban_tokens, model.info.vocab_size)
         options = _shared_options(settings)
-        if _needs_exllama_sampler(settings):
+        if filters is not None or _needs_exllama_sampler(settings):
             self._sampler = _exllama_sampler(model, tokenizer, settings, bias, seed)
             options = _shared_options(Settings.greedy(temperature=0))
         else:
@@ -118,7 +122,10 @@ class Sampling:
         if self._outputs.logits:
             sampled.logits = logits.copy()
         if self._sampler is not None:
-            draw = self._sampler.sample(token_ids, logits)
+            if self._filters is None:
+                draw = self._sampler.sample(token_ids, logits)
+            else:
+                draw = self._filters.sample(self._sampler, token_ids, logits)
             logits.fill(-np.inf)
             logits[draw.token] = 0
             sampled.probability = draw.probability
@@ -137,9 +144,7 @@ def check_settings(settings: Settings) -> None:
     defaults = vars(Settings())
     for name, value in vars(settings).items():
         if name not in defaults or (name in _UNIMPLEMENTED and value != defaults[name]):
-            raise RequestError(
-                f"exlkit does not implement the setting {name}, which is {short_repr(value)}."
-            )
+            raise not_implemented(name, f"the setting {name}, which is {short_repr(value)}")
     with errors_as(RequestError):
         for name, value_type in _VALUE_TYPES.items():
             value_type.check(name, getattr(settings, name))

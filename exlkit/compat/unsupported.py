@@ -8,7 +8,6 @@ from exlkit.model import Model
 from exlkit.util.errors import RequestError, short_repr
 
 _DRAFTING = "Pass ngram_draft or draft_model to exlkit.load."
-_GRAMMARS = "Use the option schema, regex or grammar of Model.stream."
 _IMAGES = "Give Model.stream a message with an image."
 _ADVICE = {
     "cache": "exlkit.load makes the cache.",
@@ -18,7 +17,9 @@ _ADVICE = {
     "draft_cache": _DRAFTING,
     "use_ngram_draft": _DRAFTING,
     "speculative_ngram": _DRAFTING,
-    "filters": _GRAMMARS,
+    "filters": "Pass them to a DynamicJob, or use schema, regex or grammar of Model.stream.",
+    "cfg_scale": "Mix two rows of Model.logits in a loop of your own, as docs/porting.md shows.",
+    "post_sampling_hooks": "Use the option logits_processor of Model.stream.",
     "embeddings": _IMAGES,
     "input_embeddings": _IMAGES,
 }
@@ -27,10 +28,15 @@ _ADVICE = {
 def refuse_arguments(arguments: Mapping[str, Any]) -> None:
     """Raise for each of these unimplemented arguments, unless its value switches it off."""
     for name, value in arguments.items():
-        # This one acts only on filters, which are refused.
+        # This one acts only on filters, which are refused wherever it is.
         if name != "filter_prefer_eos" and not _is_off(value):
-            advice = _ADVICE.get(name, "Leave it out.")
-            raise RequestError(f"exlkit does not implement {name}. {advice}")
+            raise not_implemented(name, f"the argument {name} here")
+
+
+def not_implemented(name: str, description: str) -> RequestError:
+    """Return the error for an argument or a setting, which says what to use in its place."""
+    advice = _ADVICE.get(name, "Leave it out.")
+    return RequestError(f"exlkit does not implement {description}. {advice}")
 
 
 def adapter_name(model: Model, loras: object) -> str | None:

@@ -169,9 +169,13 @@ def test_misuse_is_named(model):
     generator = DynamicGenerator(model, cache=None, use_ngram_draft=False)
     with pytest.raises(RequestError, match=r"use_ngram_draft.*exlkit\.load"):
         DynamicGenerator(model, use_ngram_draft=True)
-    with pytest.raises(RequestError, match=r"filters.*schema"):
-        job_for(filters=[object()])
-    job_for(filters=None, filter_prefer_eos=True)
+    with pytest.raises(RequestError, match=r"embeddings.*message with an image"):
+        job_for(embeddings=[object()])
+    guided = Settings(cfg_scale=0.0)
+    with pytest.raises(RequestError, match=r"cfg_scale.*Model\.logits"):
+        generator.generate([("Yes", "No")], 5, gen_settings=[guided])
+    with pytest.raises(RequestError, match=r"cfg_scale.*Model\.logits"):
+        DynamicJob([torch.tensor([[5]]), torch.tensor([[6, 7]])], 5, gen_settings=guided)
     with pytest.raises(PromptTooLongError):
         generator.enqueue(job_for([5] * model.info.context))
     with pytest.raises(RequestError, match="holds 512"):
