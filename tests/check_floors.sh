@@ -20,9 +20,10 @@ END
 "$environment/bin/python" -m pip install --quiet --no-compile -r "$environment/floors.txt" \
   "transformers==4.57.*" jsonschema openai pexpect protobuf pytest
 
-# Tests that compare with torch are left to `make test`.
-tests=$(grep -LE "^(import|from) (torch|reference|vision_reference)\b" \
-  tests/test_model.py tests/checkpoint/test_hub.py tests/cli/test_chat_command.py \
-  tests/generation/test_*.py tests/server/test_*.py tests/text/test_*.py)
-# shellcheck disable=SC2086 # The list is meant to be split.
-"$environment/bin/python" -m pytest -q $tests "$@"
+# These need no torch, and between them use every package above.
+"$environment/bin/python" -m pytest -q "$@" \
+  tests/test_model.py tests/text tests/checkpoint/test_hub.py \
+  tests/cli/test_chat_command.py tests/cli/test_markdown.py \
+  tests/generation/test_engine.py tests/generation/test_structured.py \
+  tests/generation/test_grammar_limits.py \
+  tests/server --ignore tests/server/test_random_bodies.py
