@@ -1,6 +1,5 @@
 """Each kind of attention, the quantised caches, and what a pass costs."""
 
-import numpy as np
 import pytest
 import reference
 import torch
@@ -153,7 +152,7 @@ def test_a_steps_logits_arrive_in_pinned_memory(load, pretend):
 
 
 @pytest.mark.quick
-def test_a_decode_step_queues_no_more_for_a_layer_than_exllamav2_does(
+def test_a_decode_step_queues_no_more_than_exllamav2_does(
     load, use_attention, pretend, real_kernels, tmp_path
 ):
     import exllamav2
@@ -179,14 +178,9 @@ def test_a_decode_step_queues_no_more_for_a_layer_than_exllamav2_does(
         return work(pretend.devices.calls)
 
     use_attention("flash-attn")
-    counts = []
-    for layers in (1, 2):
-        build(tmp_path / str(layers), num_hidden_layers=layers)
-        quantize(tmp_path / str(layers))
-        counts.append([count(tmp_path / str(layers)) for count in (own_work, exllamav2_work)])
-    print("calls for one and two layers, exlkit's and exllamav2's:", counts)
-    own_per_layer, exllamav2_per_layer = np.diff(counts, axis=0)[0]
-    assert own_per_layer <= exllamav2_per_layer
+    build(tmp_path)
+    quantize(tmp_path)
+    assert 0 < own_work(tmp_path) <= exllamav2_work(tmp_path)
 
 
 @pytest.mark.parametrize(

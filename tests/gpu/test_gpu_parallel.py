@@ -5,7 +5,7 @@ import pytest
 import reference
 from checks import FIVE_PAGES, GREEDY, assert_greedy, assert_right_every_way, build, quantize
 from family_models import BUILT_MODELS, STORED, stored_expected
-from helpers import CHECKPOINTS, GPTQ, expected, random_ids
+from helpers import CHECKPOINTS, GPTQ, edit_json, edit_tensors, expected, random_ids, read_json
 
 from kernels_bench.shapes import SHAPES
 from kernels_bench.synthetic import write_random_model
@@ -41,16 +41,37 @@ def test_each_format(name, attention, load, use_attention):
     check(load, CHECKPOINTS / name, *expected(name))
 
 
-@pytest.mark.parametrize("name", ["tiny-qwen3-ct-w8a16", "tiny-gemma3-gptq4", "tiny-cohere-gptq4"])
-def test_other_families(name, load, use_attention):
+@pytest.mark.parametrize("name", ["gemma3", "cohere", "granite", "phi3", "starcoder2"])
+def test_other_families(name, load, use_attention, tmp_path):
     use_attention("flash-attn")
-    check(load, STORED / name, *stored_expected(name))
+    reference.build(tmp_path, **BUILT_MODELS[name])
+    check(load, tmp_path, IDS, reference.logits(quantize(tmp_path), IDS))
 
 
-def test_fused_linears_and_an_ungated_mlp(load, tmp_path):
-    for name in ("phi3", "starcoder2"):
-        build(tmp_path / name, **BUILT_MODELS[name])
-        check(load, tmp_path / name, IDS, reference.logits(quantize(tmp_path / name), IDS))
+def test_compressed_tensors(load):
+    check(load, STORED / "tiny-llama-ct-w4a16", *stored_expected("tiny-llama-ct-w4a16"))
+
+
+def test_compressed_tensors_in_eight_bits(load, use_attention, tmp_path):
+    """The stored checkpoint of this kind has one KV head, which cannot be divided."""
+
+    def transpose(tensors):
+        for module in [name.removesuffix(".qweight") for name in tensors if "qweight" in name]:
+            words = tensors.pop(f"{module}.qweight").T
+            tensors[f"{module}.weight_packed"] = words.copy()
+            tensors[f"{module}.weight_scale"] = tensors.pop(f"{module}.scales").T.copy()
+            tensors[f"{module}.weight_shape"] = np.array(words.shape) * (1, 4)
+            del tensors[f"{module}.qzeros"], tensors[f"{module}.g_idx"]
+
+    use_attention("flash-attn")
+    build(tmp_path)
+    logits = reference.logits(quantize(tmp_path, 8), IDS)
+    edit_tensors(tmp_path, transpose)
+    layout = read_json(STORED / "tiny-llama-ct-w4a16/config.json")["quantization_config"]
+    for group in layout["config_groups"].values():
+        group["weights"] |= {"num_bits": 8, "group_size": 32}
+    edit_json(tmp_path / "config.json", quantization_config=layout)
+    check(load, tmp_path, IDS, logits)
 
 
 @pytest.mark.parametrize("head", [[], ["lm_head"]], ids=["float head", "quantised head"])
