@@ -99,7 +99,9 @@ def verify(model: ModelName, keywords: Mapping[str, Any]) -> Verification:
     )
 
 
-def _prompt_and_steps(model: Model, token_ids: list[int], prompt_length: int) -> NDArray[np.float32]:
+def _prompt_and_steps(
+    model: Model, token_ids: list[int], prompt_length: int
+) -> NDArray[np.float32]:
     """Return a row of logits for each token: the prompt's from one pass, the rest from one each."""
     for _ in range(_WARM_UP_STEPS):
         model.logits(token_ids[:1])
