@@ -99,7 +99,9 @@ def batch_sizes(monkeypatch):
     return batch_sizes
 
 
-def test_the_engine_samples_a_steps_rows_in_one_call(batch_sizes):
+def test_the_engine_samples_a_steps_rows_in_one_call(batch_sizes, monkeypatch):
+    # Jobs that are slow, or not yet known to be quick, take turns instead.
+    monkeypatch.setattr("exlkit.generation.engine.QUICK_SAMPLING_SECONDS", np.inf)
     with exlkit.load(GPTQ) as model:
         model.generate_many([[5], [6], [7]], max_tokens=4, ignore_eos=True)
     assert batch_sizes == [3] * 4
