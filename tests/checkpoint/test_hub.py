@@ -1,5 +1,6 @@
 """The real huggingface_hub client, against a small hub on loopback."""
 
+import functools
 import hashlib
 import json
 import os
@@ -18,8 +19,13 @@ from exlkit.checkpoint.hub import READ_FILES, VOCABULARY_FILES
 from exlkit.quantize.starter import STARTER
 
 
+@functools.cache  # one test's file is large, and is asked for many times
 def sha(data):
     return hashlib.sha1(data).hexdigest()
+
+
+def commit_of(files):
+    return sha(repr({name: sha(data) for name, data in files.items()}).encode())
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -36,7 +42,7 @@ class Hub(BaseHTTPRequestHandler):
         if action == "refs":
             refs = [{"name": one, "ref": one, "targetCommit": "0" * 40} for one in branches]
             return self.answer({"branches": refs, "tags": [], "converts": []})
-        commits = {branch: sha(repr(files).encode()) for branch, files in branches.items()}
+        commits = {branch: commit_of(files) for branch, files in branches.items()}
         found = [branch for branch in branches if (revision or "main") in (branch, commits[branch])]
         if not found:
             return self.answer(b"", 404, {"X-Error-Code": "RevisionNotFound"})
