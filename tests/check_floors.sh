@@ -20,6 +20,9 @@ END
 "$environment/bin/python" -m pip install --quiet --no-compile -r "$environment/floors.txt" \
   "transformers==4.57.*" jsonschema openai pexpect protobuf pytest
 
+# exlkit is not installed there, and some tests start it from another folder.
+export PYTHONPATH="$PWD"
+
 # These need no torch, and between them use every package above.
 "$environment/bin/python" -m pytest -q "$@" \
   tests/test_model.py tests/text tests/checkpoint/test_hub.py \
