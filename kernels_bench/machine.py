@@ -15,8 +15,11 @@ _BUFFER_BYTES = 1 << 30
 
 
 def measure_bandwidth(threads: int | None, size: int = _BUFFER_BYTES) -> float:
-    """Return the bytes a second of a plain read by all threads, in the best of three passes."""
-    return max(start_runtime(threads).measure_bandwidth(size, 3))
+    """Return the bytes a second of a plain read by all threads, in the best of four passes.
+
+    Two of the passes prefetch and two do not.
+    """
+    return max(start_runtime(threads).measure_bandwidth(size, 4))
 
 
 def describe_hardware() -> dict[str, Any]:

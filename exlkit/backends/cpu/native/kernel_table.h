@@ -65,7 +65,7 @@ struct KernelTable {
     void (*add_scaled)(const float* values, float scale, float* sums, int count);
 
     // The plainest read of memory, as the yardstick for decode speed.
-    uint32_t (*read_through)(const uint8_t* data, size_t size);
+    uint32_t (*read_through)(const uint8_t* data, size_t size, bool prefetches);
 };
 
 inline size_t quantize_scratch(const InputLayout& layout) {

@@ -67,9 +67,10 @@ std::vector<double> Runtime::measure_bandwidth(size_t size, int passes) {
     std::atomic<uint32_t> seen{0};
     std::vector<double> rates;
     for (int pass = 0; pass < passes; ++pass) {
+        const bool prefetches = pass % 2 == 1;
         const auto start = std::chrono::steady_clock::now();
         pool.run(pieces, [&](int piece, int) {
-            seen |= kernels.read_through(buffer.get() + piece * kPiece, kPiece);
+            seen |= kernels.read_through(buffer.get() + piece * kPiece, kPiece, prefetches);
         });
         const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
         rates.push_back(double(pieces * kPiece) / seconds.count());

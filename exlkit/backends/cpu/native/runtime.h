@@ -77,7 +77,8 @@ public:
     void start_trace() { is_tracing_ = true; }
     std::vector<Stage> stop_trace();
 
-    // Bytes a second, for each of `passes` reads of a buffer by all threads.
+    // Bytes a second, for each of `passes` reads of a buffer by all threads. Every second pass
+    // prefetches, which makes the read faster on some processors and slower on others.
     std::vector<double> measure_bandwidth(size_t size, int passes);
 
     const KernelTable& kernels;

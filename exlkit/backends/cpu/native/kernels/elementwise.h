@@ -122,10 +122,10 @@ void rotate(float* head, const float* turns, int pairs, bool interleaved) {
     }
 }
 
-uint32_t read_through(const uint8_t* data, size_t size) {
+uint32_t read_through(const uint8_t* data, size_t size, bool prefetches) {
     Bytes seen = splat_bytes(0);
     for (size_t line = 0; line + kCacheLine <= size; line += kCacheLine) {
-        prefetch(data + line, kPrefetchDistance);
+        if (prefetches) prefetch(data + line, kPrefetchDistance);
         for (size_t i = 0; i < kCacheLine; i += sizeof(Bytes)) {
             seen = bit_xor(seen, load_bytes(data + line + i));
         }
