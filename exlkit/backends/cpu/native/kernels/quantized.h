@@ -207,7 +207,7 @@ EXLKIT_NOINLINE void add_unpacked(Bytes* unpacked, int blocks, const Header& hea
     add_tiles<Sum, Sum::kTileRows>(unpacked, blocks, header, x, rows, rows, sums);
 }
 
-// A run of segments within one strip.
+// A run of segments within one strip. It is passed by reference, since a copy on the stack stalls.
 struct StripRun {
     const uint8_t* strip;
     const Segment *first, *end;
@@ -220,7 +220,7 @@ EXLKIT_INLINE void prefetch_header(const uint8_t* header) {
 }
 
 template <int Bits>
-void add_one_row(StripRun run, const ActivationBlock* x, float* sums) {
+void add_one_row(const StripRun& run, const ActivationBlock* x, float* sums) {
     for (const Segment* segment = run.first; segment != run.end; ++segment) {
         prefetch_header(run.strip + segment->header);
         const Header header = read_header<Bits>(run.strip + segment->header, run.symmetric);
@@ -231,7 +231,7 @@ void add_one_row(StripRun run, const ActivationBlock* x, float* sums) {
 }
 
 template <int Bits>
-void add_many_rows(StripRun run, const ActivationBlock* x, int rows, float* sums) {
+void add_many_rows(const StripRun& run, const ActivationBlock* x, int rows, float* sums) {
     using Unpacked = UnpackedCodes<SummingFor<Bits>::kDigits>;
     alignas(kCacheLine) Bytes unpacked[kMaxSegmentBlocks * Unpacked::kVectors];
     for (const Segment* segment = run.first; segment != run.end; ++segment) {
