@@ -78,6 +78,22 @@ struct UnpackedCodes {
     EXLKIT_INLINE void advance() { vectors += kVectors; }
 };
 
+// A block of packed codes that leaves each vector in `to` as it is unpacked.
+template <int Bits>
+struct UnpackingCodes {
+    PackedCodes<Bits> from;
+    UnpackedCodes<SummingFor<Bits>::kDigits> to;
+
+    template <int Quad>
+    EXLKIT_INLINE Bytes get(int half, int digit) const {
+        return to.template get<Quad>(half, digit) = from.template get<Quad>(half, digit);
+    }
+    EXLKIT_INLINE void advance() {
+        from.advance();
+        to.advance();
+    }
+};
+
 using AllQuads = std::make_integer_sequence<int, kQuadsPerBlock>;
 
 template <int Bits, int Digits, int... Quad>
@@ -203,8 +219,26 @@ EXLKIT_INLINE void add_tiles(Bytes* unpacked, int blocks, const Header& header,
 // Widths that are summed alike share this function.
 template <class Sum>
 EXLKIT_NOINLINE void add_unpacked(Bytes* unpacked, int blocks, const Header& header,
-                                  const ActivationBlock* x, int rows, float* sums) {
-    add_tiles<Sum, Sum::kTileRows>(unpacked, blocks, header, x, rows, rows, sums);
+                                  const ActivationBlock* x, size_t stride, int rows, float* sums) {
+    add_tiles<Sum, Sum::kTileRows>(unpacked, blocks, header, x, stride, rows, sums);
+}
+
+// Unpacks a segment, and returns the number of rows whose products it added on the way.
+template <int Bits>
+EXLKIT_INLINE int unpack_segment(UnpackingCodes<Bits> codes, int blocks, const Header& header,
+                                 const ActivationBlock* x, int rows, float* sums) {
+    using Sum = SummingFor<Bits>;
+    // A tile's arithmetic hides the stores. Codes that straddle two planes need too many registers.
+    if constexpr (8 % Bits == 0) {
+        if (rows >= Sum::kTileRows) {
+            add_tile<Sum, Sum::kTileRows>(codes, blocks, header, x, rows, sums);
+            return Sum::kTileRows;
+        }
+    }
+    for (int block = 0; block < blocks; ++block, codes.advance()) {
+        unpack_block(codes.from, codes.to, AllQuads());
+    }
+    return 0;
 }
 
 // A run of segments within one strip. It is passed by reference, since a copy on the stack stalls.
@@ -238,12 +272,10 @@ void add_many_rows(const StripRun& run, const ActivationBlock* x, int rows, floa
         prefetch_header(run.strip + segment->header);
         const Header header = read_header<Bits>(run.strip + segment->header, run.symmetric);
         const int blocks = segment->blocks;
-        PackedCodes<Bits> from{run.strip + segment->codes};
-        Unpacked to{unpacked};
-        for (int block = 0; block < blocks; ++block, from.advance(), to.advance()) {
-            unpack_block(from, to, AllQuads());
-        }
-        add_unpacked<SummingFor<Bits>>(unpacked, blocks, header, x, rows, sums);
+        const UnpackingCodes<Bits> codes{{run.strip + segment->codes}, {unpacked}};
+        const int done = unpack_segment(codes, blocks, header, x, rows, sums);
+        add_unpacked<SummingFor<Bits>>(unpacked, blocks, header, x + done, rows, rows - done,
+                                       sums + done * kStrip);
         x += blocks * rows;
     }
 }
