@@ -7,8 +7,8 @@ namespace {
 
 constexpr const char* kName = "portable";
 constexpr int kLanes = 8;
-// The rows of a register tile, for float weights and for quantised ones. A tile is two vectors
-// wide.
+// The most rows of a register tile, for float weights and for quantised ones. A tile is two
+// vectors wide.
 constexpr int kFloatTileRows = 4;
 constexpr int kIntegerTileRows = 1;
 // Whether `products` reads the codes as signed bytes. The activations are always signed.

@@ -4,8 +4,8 @@
 //
 //   sum += scale * (-zero * (sum of the activations) + sum over blocks of x.scale * dot(codes, x))
 //
-// where the dot product is an exact integer. One row unpacks the codes as it uses them. Several
-// rows unpack a segment once, into the L1 cache, and then take it in register tiles.
+// where the dot product is an exact integer. The rows are taken in register tiles. The first tile
+// unpacks the codes as it uses them, and leaves them in the L1 cache if other tiles follow.
 #pragma once
 
 namespace exlkit {
@@ -18,7 +18,9 @@ constexpr int kPlaneBytes = 4 * kStrip;
 template <int Digits, int Quads>
 struct Summing {
     static constexpr int kDigits = Digits, kQuads = Quads;
-    static constexpr int kTileRows = kIntegerTileRows / Digits;
+    static constexpr int kMaxTileRows = kIntegerTileRows / Digits;
+    // A tile of over four rows spills some sums, which pays only if no other tile is then needed.
+    static constexpr int kTileRows = std::min(kMaxTileRows, 4);
 };
 
 // An int16 holds 8 quads of 4-bit codes, as 8 x 2 x 15 x 127 just fits, and half as many for each
@@ -43,6 +45,9 @@ struct PackedCodes {
         constexpr int mask = (1 << Bits) - 1, low_mask = mask & (0xff >> shift);
         const uint8_t* first = planes + plane * kPlaneBytes + half * sizeof(Bytes);
         const Bytes bytes = load_bytes(first);
+        // Each cache line prefetches one other when it is first read. A burst of them would stall.
+        const bool starts_line = half * sizeof(Bytes) % kCacheLine == 0;
+        if (shift < Bits && digit == 0 && starts_line) prefetch(first, kPrefetchDistance);
         if constexpr (SummingFor<Bits>::kDigits == 2) {
             return digit == 0 ? field<0, 15>(bytes) : field<4, 15>(bytes);
         } else if constexpr (Bits == 8) {
@@ -54,15 +59,7 @@ struct PackedCodes {
             return bit_xor(field<shift, low_mask>(bytes), field<shift - 8, mask & ~low_mask>(next));
         }
     }
-
-    // Moves to the next block, and asks for the memory that will be read some blocks later.
-    EXLKIT_INLINE void advance() {
-        EXLKIT_UNROLL
-        for (int line = 0; line < Bits * kPlaneBytes; line += kCacheLine) {
-            prefetch(planes, kPrefetchDistance + line);
-        }
-        planes += Bits * kPlaneBytes;
-    }
+    EXLKIT_INLINE void advance() { planes += Bits * kPlaneBytes; }
 };
 
 // A block of codes at one byte each: [quad][digit][half].
@@ -95,17 +92,6 @@ struct UnpackingCodes {
 };
 
 using AllQuads = std::make_integer_sequence<int, kQuadsPerBlock>;
-
-template <int Bits, int Digits, int... Quad>
-EXLKIT_INLINE void unpack_block(PackedCodes<Bits> from, UnpackedCodes<Digits> to,
-                                std::integer_sequence<int, Quad...>) {
-    EXLKIT_UNROLL
-    for (int i = 0; i < 2 * Digits; ++i) {
-        const int half = i / Digits, digit = i % Digits;
-        const Bytes quads[] = {from.template get<Quad>(half, digit)...};
-        ((to.template get<Quad>(half, digit) = quads[Quad]), ...);
-    }
-}
 
 // For both halves of a strip, weight = scale * (unpacked code + offset).
 struct Header {
@@ -223,24 +209,6 @@ EXLKIT_NOINLINE void add_unpacked(Bytes* unpacked, int blocks, const Header& hea
     add_tiles<Sum, Sum::kTileRows>(unpacked, blocks, header, x, stride, rows, sums);
 }
 
-// Unpacks a segment, and returns the number of rows whose products it added on the way.
-template <int Bits>
-EXLKIT_INLINE int unpack_segment(UnpackingCodes<Bits> codes, int blocks, const Header& header,
-                                 const ActivationBlock* x, int rows, float* sums) {
-    using Sum = SummingFor<Bits>;
-    // A tile's arithmetic hides the stores. Codes that straddle two planes need too many registers.
-    if constexpr (8 % Bits == 0) {
-        if (rows >= Sum::kTileRows) {
-            add_tile<Sum, Sum::kTileRows>(codes, blocks, header, x, rows, sums);
-            return Sum::kTileRows;
-        }
-    }
-    for (int block = 0; block < blocks; ++block, codes.advance()) {
-        unpack_block(codes.from, codes.to, AllQuads());
-    }
-    return 0;
-}
-
 // A run of segments within one strip. It is passed by reference, since a copy on the stack stalls.
 struct StripRun {
     const uint8_t* strip;
@@ -253,42 +221,51 @@ EXLKIT_INLINE void prefetch_header(const uint8_t* header) {
         prefetch(header, kPrefetchDistance + line);
 }
 
-template <int Bits>
-void add_one_row(const StripRun& run, const ActivationBlock* x, float* sums) {
+// Adds the products of rows that make exactly one tile.
+template <int Bits, int TileRows>
+EXLKIT_NOINLINE void add_one_tile(const StripRun& run, const ActivationBlock* x, float* sums) {
     for (const Segment* segment = run.first; segment != run.end; ++segment) {
         prefetch_header(run.strip + segment->header);
         const Header header = read_header<Bits>(run.strip + segment->header, run.symmetric);
         const PackedCodes<Bits> codes{run.strip + segment->codes};
-        add_tile<SummingFor<Bits>, 1>(codes, segment->blocks, header, x, 1, sums);
-        x += segment->blocks;
+        add_tile<SummingFor<Bits>, TileRows>(codes, segment->blocks, header, x, TileRows, sums);
+        x += segment->blocks * TileRows;
     }
 }
 
+// Adds the products of more rows than one tile holds.
 template <int Bits>
-void add_many_rows(const StripRun& run, const ActivationBlock* x, int rows, float* sums) {
-    using Unpacked = UnpackedCodes<SummingFor<Bits>::kDigits>;
-    alignas(kCacheLine) Bytes unpacked[kMaxSegmentBlocks * Unpacked::kVectors];
+EXLKIT_NOINLINE void add_many_tiles(const StripRun& run, const ActivationBlock* x, int rows,
+                                    float* sums) {
+    using Sum = SummingFor<Bits>;
+    constexpr int kFirst = Sum::kTileRows;
+    alignas(kCacheLine) Bytes unpacked[kMaxSegmentBlocks * UnpackedCodes<Sum::kDigits>::kVectors];
     for (const Segment* segment = run.first; segment != run.end; ++segment) {
         prefetch_header(run.strip + segment->header);
         const Header header = read_header<Bits>(run.strip + segment->header, run.symmetric);
         const int blocks = segment->blocks;
         const UnpackingCodes<Bits> codes{{run.strip + segment->codes}, {unpacked}};
-        const int done = unpack_segment(codes, blocks, header, x, rows, sums);
-        add_unpacked<SummingFor<Bits>>(unpacked, blocks, header, x + done, rows, rows - done,
-                                       sums + done * kStrip);
+        add_tile<Sum, kFirst>(codes, blocks, header, x, rows, sums);
+        add_unpacked<Sum>(unpacked, blocks, header, x + kFirst, rows, rows - kFirst,
+                          sums + kFirst * kStrip);
         x += blocks * rows;
     }
 }
 
-struct WidthKernels {
-    decltype(&add_one_row<4>) one_row;
-    decltype(&add_many_rows<4>) many_rows;
-};
+// Chooses the kernel for a number of rows, which is at least TileRows.
+template <int Bits, int TileRows = 1>
+void add_rows(const StripRun& run, const ActivationBlock* x, int rows, float* sums) {
+    if (rows == TileRows) return add_one_tile<Bits, TileRows>(run, x, sums);
+    if constexpr (TileRows < SummingFor<Bits>::kMaxTileRows) {
+        add_rows<Bits, TileRows + 1>(run, x, rows, sums);
+    } else {
+        add_many_tiles<Bits>(run, x, rows, sums);
+    }
+}
 
-template <int Bits>
-constexpr WidthKernels kWidth = {add_one_row<Bits>, add_many_rows<Bits>};
-constexpr WidthKernels kByWidth[] = {{},        {},        kWidth<2>, kWidth<3>, kWidth<4>,
-                                     kWidth<5>, kWidth<6>, {},        kWidth<8>};
+constexpr decltype(&add_rows<4>) kByWidth[] = {nullptr,     nullptr,     add_rows<2>,
+                                               add_rows<3>, add_rows<4>, add_rows<5>,
+                                               add_rows<6>, nullptr,     add_rows<8>};
 
 // A residue is a segment of one block, for one row.
 EXLKIT_INLINE void add_residue(const Matrix& matrix, const uint8_t* strip, const Residue& residue,
@@ -296,8 +273,8 @@ EXLKIT_INLINE void add_residue(const Matrix& matrix, const uint8_t* strip, const
     Segment segment = matrix.segments[residue.segment];
     segment.codes += residue.block * segment.bits * kPlaneBytes;
     segment.blocks = 1;
-    kByWidth[segment.bits].one_row({strip, &segment, &segment + 1, matrix.symmetric},
-                                   &residue.values, sums);
+    const StripRun run{strip, &segment, &segment + 1, matrix.symmetric};
+    kByWidth[segment.bits](run, &residue.values, 1, sums);
 }
 
 void add_quantized_strip(const Matrix& matrix, int index, const ActivationBatch& batch,
@@ -308,11 +285,7 @@ void add_quantized_strip(const Matrix& matrix, int index, const ActivationBatch&
         const StripRun part{strip, segments + run.first_segment, segments + run.end_segment,
                             matrix.symmetric};
         const ActivationBlock* x = batch.blocks + size_t(run.first_block) * batch.rows;
-        if (batch.rows == 1) {
-            kByWidth[run.bits].one_row(part, x, sums);
-        } else {
-            kByWidth[run.bits].many_rows(part, x, batch.rows, sums);
-        }
+        kByWidth[run.bits](part, x, batch.rows, sums);
     }
     const size_t residues_per_row = max_residues(matrix.layout->blocks());
     for (int row = 0; row < batch.rows; ++row) {

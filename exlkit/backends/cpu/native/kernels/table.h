@@ -5,7 +5,7 @@
 namespace exlkit {
 namespace {
 constexpr int kStrip = 2 * kLanes;
-constexpr ptrdiff_t kPrefetchDistance = 2048;
+constexpr ptrdiff_t kPrefetchDistance = 4096;
 static_assert(kStrip <= kMaxStrip);
 }  // namespace
 }  // namespace exlkit
