@@ -137,10 +137,12 @@ def _panels(results: Mapping[str, Any]) -> dict[_Panel, Curves]:
     for row in rows:
         unit = unit_of(row)
         for panel, x, details in _placements(row, rows):
-            for name, figures in _sides(row, with_peers=panel.x_label != "streams").items():
+            sides = _sides(row, rows, with_peers=panel.x_label != "streams")
+            for name, figures in sides.items():
                 label = " ".join([name, *details]).strip()
                 point = _Point(x, figures[f"avg_{unit}"], figures[f"stddev_{unit}"])
-                panels[panel][label].append(point)
+                if point not in panels[panel][label]:  # several rows may share a peer's run
+                    panels[panel][label].append(point)
         if "url" in row:
             panel = _Panel("First token, median", "clients", "ms")
             label = " ".join([row["url"], *_varied(row, rows, n_prompt="pp", n_gen="tg")])
@@ -152,14 +154,25 @@ def _panels(results: Mapping[str, Any]) -> dict[_Panel, Curves]:
     return informative or panels
 
 
-def _sides(row: Mapping[str, Any], with_peers: bool) -> dict[str, Mapping[str, Any]]:
+def _sides(
+    row: Mapping[str, Any], rows: Sequence[Mapping[str, Any]], with_peers: bool
+) -> dict[str, Mapping[str, Any]]:
     """Return the figures of a row, its old run and its peers, by the names of their curves."""
     name = row.get("model") or row.get("url") or ("exlkit" if unit_of(row) == "ts" else "")
     sides = {f"{name} (old)": row["old"], f"{name} (new)": row} if "old" in row else {name: row}
     if with_peers:
         for peer_name, figures in row.get("peers", {}).items():
-            sides[f"{peer_name}, beside {name}" if "model" in row else peer_name] = figures
+            sides[peer_name if _has_one_twin(peer_name, rows) else f"{name}: {peer_name}"] = figures
     return sides
+
+
+def _has_one_twin(peer_name: str, rows: Sequence[Mapping[str, Any]]) -> bool:
+    """Return whether all the models that were compared with this peer shared its runs."""
+    rates = defaultdict(set)
+    for row in rows:
+        if peer_name in row.get("peers", {}):
+            rates[row["test"], row["threads"]].add(row["peers"][peer_name]["avg_ts"])
+    return all(len(found) == 1 for found in rates.values())
 
 
 def _placements(

@@ -14,6 +14,7 @@ from exlkit.cli.bench import read_suite
 from exlkit.cli.main import main
 from kernels_bench import report
 from kernels_bench.footprint import measure_footprint
+from kernels_bench.plot import draw
 from kernels_bench.suite import Case, Suite
 from kernels_bench.timed import Timer
 
@@ -111,6 +112,20 @@ def test_several_models_caches_and_threads(no_footprint, capsys, tmp_path):
     assert "KL divergence" in plot and "same top token" in table
     lines = list(csv.DictReader(report.render(results, "csv").splitlines()))
     assert [line["model.label"] for line in lines] == [label for label, _ in wanted]
+
+
+def test_a_peer_is_drawn_once_unless_its_runs_differ(bench, no_footprint, tmp_path):
+    path = tmp_path / "plot.svg"
+    results = bench(
+        *("--shape", "tiny", "--format", "gptq,exl2", "-p", "4,8", "-n", 0, "-r", 1),
+        *("--interleave", "--llama-bench", fake_peer(tmp_path / "llama-bench"), "--plot", path),
+    )
+    assert path.read_text().count("llama.cpp Q4_0") == 1
+
+    results["rows"][-1]["peers"]["llama.cpp Q4_0"]["avg_ts"] += 1
+    draw(results, path)
+    assert "tiny-gptq-4bit: llama.cpp Q4_0" in path.read_text()
+    assert "tiny-exl2-4bit: llama.cpp Q4_0" in path.read_text()
 
 
 def test_interleaved_models_share_a_peers_runs_and_kept_weights(bench, no_footprint, tmp_path):
