@@ -10,7 +10,7 @@ import numpy as np
 from exlkit.checkpoint.formats import awq, exl2, gptq
 from exlkit.checkpoint.formats.quantized import words_for
 from exlkit.checkpoint.formats.reader import Format
-from exlkit.checkpoint.formats.settings import QuantSettings
+from exlkit.checkpoint.formats.settings import QuantSettings, quantization_config
 from exlkit.checkpoint.headers import DTYPES, Entry
 from exlkit.checkpoint.tensors import Tensors
 from exlkit.families.decoder import EMBEDDING, Decoder, Experts, Projection
@@ -86,7 +86,7 @@ def estimate_tensors(
 
 
 def _stated_scheme(config: JsonObject, settings: QuantSettings) -> Scheme | None:
-    stated = config.get_object("quantization_config")
+    stated = quantization_config(config)
     method = stated.get("quant_method")
     group_size = min(settings.group_sizes, default=None)
     if method == "exl2":

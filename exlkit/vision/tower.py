@@ -109,6 +109,7 @@ class Tower:
             config.text_config.num_hidden_layers = 0
             config.text_config.vocab_size = 1
             config.text_config.pad_token_id = None
+            config.text_config.quantization_config = None
             model, report = getattr(transformers, vision.name).from_pretrained(
                 None,
                 config=config,

@@ -83,6 +83,27 @@ def test_quantised_logits_with_two_images(kind, tmp_path, monkeypatch):
         wanted.check(model, monkeypatch)
 
 
+def test_a_quantization_config_inside_the_text_config_is_read(tmp_path, monkeypatch):
+    wanted, folder = Reference(tmp_path / "float", "llava"), tmp_path / "quantised"
+    flags = ["--format", "gptq", "--bits", "8"]
+    assert main(["quantize", str(tmp_path / "float"), "-o", str(folder), *flags]) == 0
+    wanted.take_weights_of(folder)
+    (folder / "quantize_config.json").unlink()
+    config = read_json(folder / "config.json")
+    layout = config["quantization_config"]
+
+    def nest(**changes):
+        text_config = config["text_config"] | {"quantization_config": layout | changes}
+        edit_json(folder / "config.json", text_config=text_config, quantization_config=...)
+
+    nest()
+    with exlkit.load(folder) as model:
+        wanted.check(model, monkeypatch)
+    nest(quant_method="bitsandbytes")
+    with pytest.raises(exlkit.CheckpointError, match="bitsandbytes"):
+        exlkit.load(folder)
+
+
 def test_the_float_fixture_shows_each_slip_in_the_positions(tmp_path):
     """The slips are made in transformers' own positions, which are [axis, batch, token]."""
     reference = Reference(tmp_path, "qwen2_vl", SHARP)

@@ -37,10 +37,18 @@ class QuantSettings:
         return self.gptqmodel is not None and self.gptqmodel < version
 
 
+def quantization_config(config: JsonObject) -> JsonObject:
+    """Return the model's `quantization_config`, or else its text model's, as transformers does."""
+    outer = config.get_object("quantization_config")
+    if outer.values:
+        return outer
+    return config.get_object("text_config").get_object("quantization_config")
+
+
 def read_quant_settings(folder: Path, config: JsonObject) -> QuantSettings:
     """Read the settings from wherever their writer put them, and refuse other formats by name."""
     candidates = [
-        config.get_object("quantization_config"),
+        quantization_config(config),
         config.get_object("compression_config"),  # where the first llm-compressor put it
         JsonObject.read_if_present(folder / "quantize_config.json"),
         JsonObject.read_if_present(folder / "quant_config.json"),
