@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from helpers import ROOT, write_json
+from helpers import ROOT, edit_json, edit_tensors, read_json, write_json
 from safetensors.numpy import load_file, save_file
 
 STORED = ROOT / "tests/data/families"
@@ -138,3 +138,41 @@ BUILT_MODELS = {
     "starcoder2": {"model_type": "starcoder2", "sliding_window": 8},
     "starcoder2, 96 wide": {"model_type": "starcoder2", **_ODD_WIDTH},
 }
+
+
+WRAPPERS = {
+    "gemma3": ("Gemma3ForConditionalGeneration", BUILT_MODELS["gemma3"]),
+    "mistral3": ("Mistral3ForConditionalGeneration", {"model_type": "mistral", "head_dim": 64}),
+}
+PREFIXES = {
+    "transformers 4": ("language_model.model.", "language_model.lm_head."),
+    "transformers 5": ("model.language_model.", "lm_head."),
+}
+
+
+def rename(tensors, old, new):
+    for name in [name for name in tensors if old in name]:
+        tensors[name.replace(old, new)] = tensors.pop(name)
+
+
+def wrap_text_model(folder, model_type, prefixes):
+    """Rewrite a saved text model as the inner part of a model that takes images."""
+    class_name, _ = WRAPPERS[model_type]
+    text_config = read_json(folder / "config.json")
+    (folder / "config.json").unlink()
+    edit_json(
+        folder / "config.json",
+        architectures=[class_name],
+        model_type=model_type,
+        text_config=text_config,
+        vision_config={},
+        rope_parameters={"rope_type": "default", "rope_theta": 123.0},  # GPTQModel's stray one
+    )
+
+    def nest(tensors):
+        body_prefix, head_prefix = PREFIXES[prefixes]
+        rename(tensors, "model.", body_prefix)
+        rename(tensors, "lm_head.", head_prefix)
+        tensors["vision_tower.patch.weight"] = np.ones((8, 8), np.float16)
+
+    edit_tensors(folder, nest)

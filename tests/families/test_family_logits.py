@@ -4,8 +4,18 @@ import numpy as np
 import pytest
 import reference
 from families.quirks import without_each_quirk
-from family_models import BUILT_MODELS, STORED, STORED_CONTEXT, STORED_MODELS, stored_expected
-from helpers import copy_of, edit_json, edit_tensors, random_ids, read_json, relative_error
+from family_models import (
+    BUILT_MODELS,
+    PREFIXES,
+    STORED,
+    STORED_CONTEXT,
+    STORED_MODELS,
+    WRAPPERS,
+    rename,
+    stored_expected,
+    wrap_text_model,
+)
+from helpers import copy_of, edit_tensors, random_ids, relative_error
 
 import exlkit
 from exlkit.checkpoint.folder import Checkpoint
@@ -61,11 +71,6 @@ def test_a_built_model_matches_and_would_not_without_any_one_quirk(name, tmp_pat
     assert {quirk: error for quirk, error in errors.items() if error < 0.02} == {}
 
 
-def rename(tensors, old, new):
-    for name in [name for name in tensors if old in name]:
-        tensors[name.replace(old, new)] = tensors.pop(name)
-
-
 def name_experts_as_qwen_does(tensors):
     names = {"block_sparse_moe": "mlp", ".w1.": ".gate_proj.", ".w3.": ".up_proj."}
     for old, new in (names | {".w2.": ".down_proj."}).items():
@@ -107,40 +112,13 @@ def test_other_writers_names_give_the_same_logits(name, change, tmp_path):
     assert np.array_equal(logits_of(folder, IDS), logits_of(STORED / name, IDS))
 
 
-WRAPPERS = {
-    "gemma3": ("Gemma3ForConditionalGeneration", BUILT_MODELS["gemma3"]),
-    "mistral3": ("Mistral3ForConditionalGeneration", {"model_type": "mistral", "head_dim": 64}),
-}
-PREFIXES = {
-    "transformers 4": ("language_model.model.", "language_model.lm_head."),
-    "transformers 5": ("model.language_model.", "lm_head."),
-}
-
-
 @pytest.mark.parametrize("prefixes", PREFIXES)
 @pytest.mark.parametrize("model_type", WRAPPERS)
 def test_the_text_model_inside_one_with_images(model_type, prefixes, tmp_path):
     class_name, keywords = WRAPPERS[model_type]
     expected = reference.logits(reference.build(tmp_path, **keywords), IDS)
     text_bytes = exlkit.inspect(tmp_path).weight_bytes
-    text_config = read_json(tmp_path / "config.json")
-    (tmp_path / "config.json").unlink()
-    edit_json(
-        tmp_path / "config.json",
-        architectures=[class_name],
-        model_type=model_type,
-        text_config=text_config,
-        vision_config={},
-        rope_parameters={"rope_type": "default", "rope_theta": 123.0},  # GPTQModel's stray one
-    )
-
-    def nest(tensors):
-        body_prefix, head_prefix = PREFIXES[prefixes]
-        rename(tensors, "model.", body_prefix)
-        rename(tensors, "lm_head.", head_prefix)
-        tensors["vision_tower.patch.weight"] = np.ones((8, 8), np.float16)
-
-    edit_tensors(tmp_path, nest)
+    wrap_text_model(tmp_path, model_type, prefixes)
     with exlkit.load(tmp_path) as model:
         assert relative_error(model.logits(IDS), expected) < FLOAT_TOLERANCE
         assert (model.info.architecture, model.info.weight_bytes) == (class_name, text_bytes)

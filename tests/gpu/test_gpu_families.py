@@ -14,7 +14,16 @@ from checks import (
     quantize,
     spread,
 )
-from family_models import BUILT_MODELS, STORED, STORED_MODELS, stored_expected
+from family_models import (
+    BUILT_MODELS,
+    PREFIXES,
+    STORED,
+    STORED_MODELS,
+    WRAPPERS,
+    rename,
+    stored_expected,
+    wrap_text_model,
+)
 from helpers import (
     EXL2,
     GPTQ,
@@ -121,9 +130,15 @@ def test_replayed_graphs(folder, load, real_kernels):
         assert_right_every_way(model, ids, logits)
 
 
-def rename(tensors, old, new):
-    for name in [name for name in tensors if old in name]:
-        tensors[name.replace(old, new)] = tensors.pop(name)
+@pytest.mark.parametrize("prefixes", PREFIXES)
+@pytest.mark.parametrize("model_type", WRAPPERS)
+def test_the_text_model_inside_one_with_images(model_type, prefixes, load, real_kernels, tmp_path):
+    _, keywords = WRAPPERS[model_type]
+    reference.build(tmp_path, **keywords)
+    expected_model = quantize(tmp_path, zeros="fitted")
+    wrap_text_model(tmp_path, model_type, prefixes)
+    with load(tmp_path, **FIVE_PAGES) as model:
+        assert_right_every_way(model, IDS, reference.logits(expected_model, IDS))
 
 
 def as_yi(folder):
