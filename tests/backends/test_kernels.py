@@ -82,7 +82,9 @@ def test_long_groups_in_tiles_of_every_height(runtime, bits):
     rows = rng.choice([-1, 1], (15, 460)) * rng.uniform(1, 2, (15, 1))  # these round exactly
     found = multiply(runtime, weight, rows)
     assert relative_error(found, rows @ matrix) < 1e-5
-    for count in range(1, len(rows)):
+    for index in range(len(rows)):
+        assert np.array_equal(found[index], multiply(runtime, weight, rows[[index]])[0])
+    for count in range(2, len(rows)):
         assert np.array_equal(found[-count:], multiply(runtime, weight, rows[-count:]))
 
 
