@@ -162,11 +162,12 @@ def _sides(
     sides = {f"{name} (old)": row["old"], f"{name} (new)": row} if "old" in row else {name: row}
     if with_peers:
         for peer_name, figures in row.get("peers", {}).items():
-            sides[peer_name if _has_one_twin(peer_name, rows) else f"{name}: {peer_name}"] = figures
+            label = peer_name if _is_shared(peer_name, rows) else f"{name}: {peer_name}"
+            sides[label] = figures
     return sides
 
 
-def _has_one_twin(peer_name: str, rows: Sequence[Mapping[str, Any]]) -> bool:
+def _is_shared(peer_name: str, rows: Sequence[Mapping[str, Any]]) -> bool:
     """Return whether all the models that were compared with this peer shared its runs."""
     rates = defaultdict(set)
     for row in rows:

@@ -46,8 +46,9 @@ struct PackedCodes {
         const uint8_t* first = planes + plane * kPlaneBytes + half * sizeof(Bytes);
         const Bytes bytes = load_bytes(first);
         // Each cache line prefetches one other when it is first read. A burst of them would stall.
+        const bool opens_plane = shift < Bits && digit == 0;
         const bool starts_line = half * sizeof(Bytes) % kCacheLine == 0;
-        if (shift < Bits && digit == 0 && starts_line) prefetch(first, kPrefetchDistance);
+        if (opens_plane && starts_line) prefetch(first, kPrefetchDistance);
         if constexpr (SummingFor<Bits>::kDigits == 2) {
             return digit == 0 ? field<0, 15>(bytes) : field<4, 15>(bytes);
         } else if constexpr (Bits == 8) {
@@ -238,16 +239,16 @@ template <int Bits>
 EXLKIT_NOINLINE void add_many_tiles(const StripRun& run, const ActivationBlock* x, int rows,
                                     float* sums) {
     using Sum = SummingFor<Bits>;
-    constexpr int kFirst = Sum::kTileRows;
+    constexpr int kFirstRows = Sum::kTileRows;
     alignas(kCacheLine) Bytes unpacked[kMaxSegmentBlocks * UnpackedCodes<Sum::kDigits>::kVectors];
     for (const Segment* segment = run.first; segment != run.end; ++segment) {
         prefetch_header(run.strip + segment->header);
         const Header header = read_header<Bits>(run.strip + segment->header, run.symmetric);
         const int blocks = segment->blocks;
         const UnpackingCodes<Bits> codes{{run.strip + segment->codes}, {unpacked}};
-        add_tile<Sum, kFirst>(codes, blocks, header, x, rows, sums);
-        add_unpacked<Sum>(unpacked, blocks, header, x + kFirst, rows, rows - kFirst,
-                          sums + kFirst * kStrip);
+        add_tile<Sum, kFirstRows>(codes, blocks, header, x, rows, sums);
+        add_unpacked<Sum>(unpacked, blocks, header, x + kFirstRows, rows, rows - kFirstRows,
+                          sums + kFirstRows * kStrip);
         x += blocks * rows;
     }
 }
