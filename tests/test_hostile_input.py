@@ -18,9 +18,11 @@ DOUBLING = (
 HOSTILE_TEMPLATES = [
     "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
     "{% for a in range(99999) %}{% for b in range(99999) if false %}{% endfor %}{% endfor %}",
+    "{% set x = 'x' * 99999 %}{% for a in x %}{% for b in x %}{% endfor %}{% endfor %}",
     "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}",
     "{% set x = 'x' * 99999 %}{% for a in range(99999) %}{{ x }}{% endfor %}",
     "{% set x = 'x' * 99999 %}{% set y %}{% for a in x %}{{ x }}{% endfor %}{% endset %}",
+    "{% macro f(x) %}{{ f(x + x) }}{% endmacro %}{{ f('x') }}",
     "{{ 'x' * 10 ** 11 }}",
     "{{ 9 ** (9 ** 9) }}",
     "{{ [[0] * 99999] * 99999 }}",
@@ -32,6 +34,8 @@ HOSTILE_TEMPLATES = [
     "{{ range(99999) | join('x' * 99999) }}",
     "{{ '%99999999999s' % 1 }}",
     "{{ '{:>{}}'.format(1, 999999) * 0 }}",
+    "{{ ('{0}' * 99999).format('x' * 99999) }}",
+    "{% set x = 'x' * 9999999 %}{{ [" + "x, " * 99 + "] | string }}",
     "{{ [1] | batch(10 ** 11, 0) | list }}",
     "{{ lipsum(99999, max=99999) }}",
     *(

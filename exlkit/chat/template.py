@@ -11,10 +11,15 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
 from exlkit.chat.messages import Message
-from exlkit.chat.sandbox import BoundedEnvironment, bounded
+from exlkit.chat.sandbox import BoundedEnvironment, set_deadline
 from exlkit.util.errors import ExlkitError, RequestError, short_repr
 
 MAX_TEMPLATE_CHARACTERS = 200_000
+
+_BASE_SECONDS = 1
+# For each message and tool. Some published templates take time quadratic in the messages.
+_SECONDS_PER_ITEM = 0.01
+_MAX_SECONDS = 10
 
 _MONTHS = (
     "January", "February", "March", "April", "May", "June",
@@ -43,9 +48,9 @@ class ChatTemplate:
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
+        set_deadline(_MAX_SECONDS)
         try:
-            with bounded(source):
-                self._template = environment.compile_bounded(source)
+            self._template = environment.compile_bounded(source)
         except jinja2.TemplateSyntaxError as error:
             raise ExlkitError(
                 f"The chat template does not compile: line {error.lineno}: {error.message}"
@@ -84,8 +89,9 @@ class ChatTemplate:
             "strftime_now": strftime_now,
         }
         try:
-            with bounded(variables):
-                return self._template.render(variables)
+            items = len(messages) + len(tools or ())
+            set_deadline(min(_BASE_SECONDS + _SECONDS_PER_ITEM * items, _MAX_SECONDS))
+            return self._template.render(variables)
         except Exception as error:  # a template is a program, and may raise anything
             raise RequestError(f"The chat template rejected these messages: {error}") from error
 
