@@ -9,8 +9,7 @@ from exlkit.backends.exllama.placement import GpuShare
 from exlkit.chat.calls import ToolCall
 from exlkit.chat.template import ChatTemplate
 from exlkit.families.rope import Rope
-from exlkit.generation.options import LogitsProcessor, OptionKeywords, Options
-from exlkit.generation.prompts import Prompt
+from exlkit.generation.options import LogitsProcessor, OptionKeywords, Options, Prompt
 from exlkit.generation.results import Chunk, FinishReason, Metrics, Result, TokenLogprob
 from exlkit.generation.status import Status
 from exlkit.generation.stream import Stream

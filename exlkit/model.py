@@ -17,8 +17,8 @@ from exlkit.generation.draft_model import ModelProposer
 from exlkit.generation.drafts import DraftProposer, NgramProposer
 from exlkit.generation.engine import Engine
 from exlkit.generation.logits_jobs import LogitsJob, PrefillJob
-from exlkit.generation.options import OptionKeywords, Options
-from exlkit.generation.prompts import Prompt, PromptEncoder, is_chat
+from exlkit.generation.options import OptionKeywords, Options, Prompt
+from exlkit.generation.prompts import PromptEncoder, is_chat
 from exlkit.generation.requests import RequestBuilder
 from exlkit.generation.results import Result, TokenLogprob
 from exlkit.generation.scoring import scoring_jobs
@@ -140,7 +140,7 @@ class Model:
         snapshot = self._prompts.snapshot_if_slow(prompt, options) if _in_event_loop() else None
         channel, stream = self._new_stream(options)
         if snapshot is None:
-            self._worker.submit([self._requests.job(prompt, options, channel)])
+            self._worker.submit(self._requests.jobs(prompt, options, channel))
         else:
             arguments = (snapshot, options, channel)
             threading.Thread(target=self._start_late, args=arguments, name="exlkit prompt").start()
@@ -175,7 +175,7 @@ class Model:
             channel, stream = self._new_stream(prompt_options)
             channel.run_to_end()  # nobody reads the chunks
             with error_context(f"prompts[{index}]"):
-                jobs.append(self._requests.job(prompt, prompt_options, channel))
+                jobs += self._requests.jobs(prompt, prompt_options, channel)
             streams.append(stream)
         try:
             self._worker.submit(jobs)
@@ -295,7 +295,7 @@ class Model:
     def _start_late(self, prompt: Prompt, options: Options, channel: Channel) -> None:
         """Encode and submit a request whose stream has been returned already."""
         try:
-            self._worker.submit([self._requests.job(prompt, options, channel)])
+            self._worker.submit(self._requests.jobs(prompt, options, channel))
         except Exception as error:
             channel.put(error)
 

@@ -53,8 +53,10 @@ KEYWORDS = {
     "tensor_parallel threads",
     exlkit.Options: "adapter banned_strings chat_template_kwargs choices continue_final_message "
     "decode_special_tokens dry_allowed_length "
-    "dry_base dry_multiplier dry_range dry_sequence_breakers frequency_penalty grammar ignore_eos "
+    "dry_base dry_multiplier dry_range dry_sequence_breakers frequency_penalty grammar "
+    "guidance_scale ignore_eos "
     "logit_bias logits_processor logprobs logprobs_after_sampling max_tokens min_p min_tokens "
+    "negative_prompt "
     "parallel_tool_calls penalize_prompt presence_penalty read_ahead regex repetition_penalty "
     "schema seed separate_reasoning stop suffix temperature token_healing tool_choice tools top_k "
     "top_p typical_p xtc_probability xtc_threshold",

@@ -8,8 +8,7 @@ from typing import Any
 
 from exlkit.chat.messages import join_content
 from exlkit.cli import file_values, flags, stdin
-from exlkit.generation.options import Options
-from exlkit.generation.prompts import Prompt
+from exlkit.generation.options import Options, Prompt
 from exlkit.loading.settings import Settings
 from exlkit.model import Model
 from exlkit.util.errors import ExlkitError, RequestError

@@ -64,7 +64,10 @@ class Engine:
         """
         for job in [job for job in self.paused if job.can_resume]:
             self.paused.remove(job)
-            self.submit(job)
+            if job.resumes_first:
+                self.scheduler.waiting.appendleft(job)
+            else:
+                self.submit(job)
         for job in self.jobs:
             if job.is_cancelled:
                 self._end(job)
@@ -114,8 +117,12 @@ class Engine:
         """
         quick = []
         slow = []
+        guides = []
         for output in outputs:
-            if output.span.logits and output.job.sampling_seconds > QUICK_SAMPLING_SECONDS:
+            if output.job.is_guide:
+                output.job.lend_rows(output.rows)
+                guides.append(output)
+            elif output.span.logits and output.job.sampling_seconds > QUICK_SAMPLING_SECONDS:
                 slow.append(output)
             else:
                 quick.append(output)
@@ -130,6 +137,8 @@ class Engine:
             else:
                 output.job.missed_turns += 1
                 self._advance([output._replace(rows=output.rows[:0])], pass_time)
+        if guides:
+            self._advance(guides, pass_time)
 
     def _advance(self, outputs: list[_Output], pass_time: PassTime) -> None:
         """Sample the first row of each of these jobs in one call, and then advance each."""

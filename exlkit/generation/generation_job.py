@@ -13,6 +13,7 @@ from exlkit.generation.assembler import ReplyAssembler
 from exlkit.generation.bans import BanGuard
 from exlkit.generation.channel import Channel
 from exlkit.generation.drafts import DraftPolicy
+from exlkit.generation.guidance import GuidanceJob
 from exlkit.generation.jobs import Job, PassTime
 from exlkit.generation.options import Options
 from exlkit.generation.processor import ProcessorRunner
@@ -61,6 +62,7 @@ class GenerationJob(Job):
         constraint: "Constraint | None" = None,
         ban_guard: BanGuard | None = None,
         processor: ProcessorRunner | None = None,
+        guide: GuidanceJob | None = None,
     ) -> None:
         super().__init__(list(prompt), images, options.adapter)
         self._sampler = sampler
@@ -71,6 +73,10 @@ class GenerationJob(Job):
         self._constraint = constraint
         self._ban_guard = ban_guard
         self._processor = processor
+        self._guide = guide
+        self._waits_for_guide = False
+        if guide is not None:
+            context -= max(0, guide.prompt_length - len(prompt))
 
         # These four are lengths of `tokens`, so they count the prompt too.
         self._prompt_length = len(prompt)
@@ -106,20 +112,25 @@ class GenerationJob(Job):
 
     @property
     def should_pause(self) -> bool:
-        return self._channel.is_full
+        return self._channel.is_full or self._waits_for_guide
 
     @property
     def can_resume(self) -> bool:
+        if self._guide is not None and not self._guide.is_ready:
+            return self.is_cancelled
         return self._channel.has_room
 
     def draft_length(self, limit: int) -> int:
         limit = min(limit, self._max_length - len(self.tokens) - 1)
         # A draft beside the prompt's last token would count as prompt time.
-        if limit <= 0 or len(self.tokens) == self._prompt_length:
+        if limit <= 0 or len(self.tokens) == self._prompt_length or self._guide is not None:
             return 0
         return min(limit, self._draft_policy.next_length())
 
     def prepare_row(self, logits: NDArray[np.float32], pass_time: PassTime) -> PreparedRow | None:
+        if self._guide is not None:
+            self._waits_for_guide = len(logits) > 0 and not self._guide.is_ready
+            self.resumes_first = self._waits_for_guide
         if len(logits):
             self._prepared_row = self._prepare(logits[0], pass_time)
         return self._prepared_row
@@ -135,7 +146,7 @@ class GenerationJob(Job):
         for row_logits in logits:
             row = self._sampled_row(row_logits, pass_time)
             if row is None:
-                break  # its mask is late, so the next pass computes this row again
+                break  # its mask or its guide is late, so a later pass computes this row again
             token = self._append_token(row)
             is_kept = self._review(token)
             if not is_kept or accepted == len(draft) or token != draft[accepted]:
@@ -148,6 +159,8 @@ class GenerationJob(Job):
         return self._finish_reason is not None
 
     def end(self, error: Exception | None) -> None:
+        if self._guide is not None:
+            self._guide.cancel()
         if error is not None:
             self._channel.put(error)
             return
@@ -182,9 +195,13 @@ class GenerationJob(Job):
             self._channel.progress = Progress("prompt", computed, total)
 
     def _prepare(self, logits: NDArray[np.float32], pass_time: PassTime) -> PreparedRow | None:
-        """Make the next token's logits ready to sample, unless the grammar's mask is late."""
+        """Make the next token's logits ready to sample, unless its mask or guide is late."""
+        if self._waits_for_guide:
+            return None
         if self._constraint is not None and not self._constraint.wait(pass_time.ended):
             return None
+        if self._guide is not None:
+            logits = self._guide.mix(logits)
         allowed = self._allowed_tokens()
         blocked = self._blocked_tokens(allowed)
         process = None
@@ -206,6 +223,8 @@ class GenerationJob(Job):
         token = self._sampler.finish(row)
         self._timing.record_token(time.perf_counter())
         self.tokens.append(token)
+        if self._guide is not None:
+            self._guide.push(token)
         if self._constraint is not None:
             self._constraint.push(token)
         if self._logprobs is not None and self._sampler.logprob is not None:
@@ -277,6 +296,8 @@ class GenerationJob(Job):
             held_text, self._finish_reason = self._reply.finish(last_reason)
             text += held_text
         self._released_length += 1
+        if self._guide is not None:
+            self._guide.release()
         index = position - self._prompt_length
         logprobs = None if self._logprobs is None else [self._logprobs[index]]
         is_last = self._finish_reason is not None
@@ -301,6 +322,8 @@ class GenerationJob(Job):
             )
         for _ in range(count):
             self._sampler.penalties.pop(self.tokens.pop())
+        if self._guide is not None:
+            self._guide.pop(count)
         if self._constraint is not None:
             self._constraint.pop(count)
         if self._logprobs is not None:

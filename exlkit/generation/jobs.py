@@ -30,6 +30,10 @@ class Job(ABC):
     # Whether the job wants many rows of logits and keeps none. The scheduler then limits how many
     # rows one pass gives it, so that its memory does not grow with the vocabulary.
     reduces_logits = False
+    # Whether its rows are for another job, which extends its sequence. See `lend_rows`.
+    is_guide = False
+    # Whether it goes back to the front of the queue after a pause, since a job waits for it.
+    resumes_first = False
 
     def __init__(
         self, tokens: list[int], images: PromptImages | None = None, adapter: str | None = None
@@ -92,6 +96,9 @@ class Job(ABC):
     def draft_length(self, limit: int) -> int:
         """Return how many draft tokens the next pass should check for this job, up to a limit."""
         return 0
+
+    def lend_rows(self, logits: NDArray[np.float32]) -> None:  # noqa: B027
+        """Take a guide's rows. This comes before any job samples, and its `advance` after all."""
 
     def prepare_row(self, logits: NDArray[np.float32], pass_time: PassTime) -> PreparedRow | None:
         """Return the first of the job's rows, ready to sample, or None if there is none to sample.

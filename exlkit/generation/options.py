@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from exlkit.chat.calls import bad_tool_error
+from exlkit.chat.messages import Message
 from exlkit.util.errors import RequestError, errors_as
 from exlkit.util.keywords import (
     SWITCH,
@@ -27,6 +28,7 @@ from exlkit.util.keywords import (
     set_keywords,
 )
 
+Prompt = str | Sequence[int] | Sequence[Message]
 LogitsProcessor = Callable[[list[int], NDArray[np.float32]], ArrayLike | None]
 
 # The options that each hold a reply to a grammar.
@@ -117,6 +119,13 @@ def _accept_function(value: Any) -> Any:
     return value
 
 
+def _accept_prompt(value: Any) -> Any:
+    """Accept what may be a prompt. Encoding it checks the rest."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    require(isinstance(value, str | list | tuple | range))
+    return value if isinstance(value, str) else tuple(value)
+
+
 _STRINGS = ValueType(
     "a string, or a list of them" + _LIST_LIMIT, _accept_strings, str, "TEXT", repeats=True
 )
@@ -152,6 +161,7 @@ _BIASES = ValueType(
 )
 _PROBABILITY = number("a number from 0 to 1", lambda value: 0 <= value <= 1)
 _FUNCTION = ValueType("a function of token ids and logits", _accept_function, None)
+_PROMPT = ValueType("a string, a list of token ids or a list of messages", _accept_prompt, None)
 _PENALTY = number("a number from -100 to 100", lambda value: abs(value) <= 100)
 
 
@@ -250,6 +260,12 @@ class Options:
     logits_processor: LogitsProcessor | None = keyword(
         _FUNCTION, "edits each row of logits before sampling", python_only=True
     )
+    guidance_scale: float | None = keyword(
+        _PENALTY, "how far to steer away from negative_prompt; 1 is off", python_only=True
+    )
+    negative_prompt: Prompt | None = keyword(
+        _PROMPT, "the second prompt of classifier-free guidance", python_only=True
+    )
     read_ahead: int | None = keyword(
         integer(1), "pause the reply while this many chunks are unread", python_only=True
     )
@@ -270,6 +286,8 @@ class Options:
         if len(exclusive) > 1:
             names = " and ".join(exclusive)
             raise RequestError(f"{names} each decide how the reply may begin. Give only one.")
+        if (self.guidance_scale is None) != (self.negative_prompt is None):
+            raise RequestError("guidance_scale and negative_prompt go together. Give both.")
         if self.choices is not None and not self.choices:
             raise RequestError("choices is empty, and should hold at least one string.")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
@@ -351,4 +369,6 @@ class OptionKeywords(TypedDict, total=False):
     decode_special_tokens: bool
     adapter: str | None
     logits_processor: LogitsProcessor | None
+    guidance_scale: float | None
+    negative_prompt: Prompt | None
     read_ahead: int | None

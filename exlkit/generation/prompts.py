@@ -11,7 +11,6 @@ from exlkit.chat.formatter import ChatFormatter
 from exlkit.chat.infill import InfillEncoder
 from exlkit.chat.messages import (
     Json,
-    Message,
     image_sources,
     normalize_messages,
     prompt_characters,
@@ -19,15 +18,13 @@ from exlkit.chat.messages import (
 )
 from exlkit.chat.options import ChatOptions
 from exlkit.chat.reply_format import ReplyFormat
-from exlkit.generation.options import Options, constraint_name
+from exlkit.generation.options import Options, Prompt, constraint_name
 from exlkit.generation.prompt_images import ImageSource, PromptImages
 from exlkit.text.table import TokenTable
 from exlkit.text.tokenizer import Tokenizer
 from exlkit.util.errors import PromptTooLongError, RequestError, errors_as, short_repr
 from exlkit.util.keywords import is_integer
 from exlkit.vision.images import open_image
-
-Prompt = str | Sequence[int] | Sequence[Message]
 
 # Text far beyond what could fit is refused before it is tokenised, which takes time and memory.
 _SPARE_CHARACTERS = 1_000_000

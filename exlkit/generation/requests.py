@@ -11,14 +11,16 @@ from exlkit.generation.assembler import ReplyAssembler
 from exlkit.generation.bans import BanGuard, banned_automaton
 from exlkit.generation.channel import Channel
 from exlkit.generation.generation_job import GenerationJob, Healing
-from exlkit.generation.options import Options, constraint_name, with_changes
+from exlkit.generation.guidance import GuidanceJob
+from exlkit.generation.jobs import Job
+from exlkit.generation.options import Options, Prompt, constraint_name, with_changes
 from exlkit.generation.processor import ProcessorRunner
-from exlkit.generation.prompts import Prompt, PromptEncoder, is_chat
+from exlkit.generation.prompts import PromptEncoder, is_chat
 from exlkit.generation.reply import Reply, StopConditions
 from exlkit.generation.sampler import Sampler
 from exlkit.text.automaton import Automaton
 from exlkit.text.table import TokenTable
-from exlkit.util.errors import RequestError, did_you_mean, short_repr
+from exlkit.util.errors import RequestError, did_you_mean, error_context, short_repr
 
 if TYPE_CHECKING:
     from exlkit.generation.grammar.constraint import Grammars
@@ -95,8 +97,8 @@ class RequestBuilder:
             tokens.pop()
         return tokens
 
-    def job(self, prompt: Prompt, options: Options, channel: Channel) -> GenerationJob:
-        """Encode a prompt, and return the job that writes its reply to the channel."""
+    def jobs(self, prompt: Prompt, options: Options, channel: Channel) -> list[Job]:
+        """Encode a prompt, and return the job that writes its reply, and then any guide of it."""
         encoded = self.prompts.encode(prompt, options)
         tokens = encoded.tokens
         self.prompts.check_length(len(tokens), reply_tokens=0 if options.max_tokens == 0 else 1)
@@ -107,9 +109,12 @@ class RequestBuilder:
         reply_format = encoded.reply_format
 
         healing = None
+        healed_token = None
         if healed_bytes := self._bytes_to_heal(tokens, options):
-            tokens.pop()
+            healed_token = tokens.pop()
             healing = self._healing(healed_bytes)
+        with error_context("negative_prompt"):
+            guide = self._guide(options, healed_token)
         constraint = None
         if constraint_name(options) or (reply_format is not None and reply_format.must_call):
             constraint = self._grammars.constraint(options, eos_ids, reply_format)
@@ -127,7 +132,7 @@ class RequestBuilder:
             min_tokens=options.min_tokens,
             boundary_ids=hidden_tags.keys(),
         )
-        return GenerationJob(
+        job = GenerationJob(
             tokens,
             options,
             self._sampler(tokens, options),
@@ -140,7 +145,26 @@ class RequestBuilder:
             constraint=constraint,
             ban_guard=ban_guard,
             processor=processor,
+            guide=guide,
         )
+        return [job] if guide is None else [job, guide]
+
+    def _guide(self, options: Options, healed_token: int | None) -> GuidanceJob | None:
+        """Return the job for a request's negative prompt, if it has one and samples any token."""
+        prompt = options.negative_prompt
+        if prompt is None or options.guidance_scale is None:
+            return None
+        encoded = self.prompts.encode(prompt, options if is_chat(prompt) else _NO_OPTIONS)
+        tokens = encoded.tokens
+        self.prompts.check_length(len(tokens), reply_tokens=1)
+        if healed_token is not None and (tokens.pop() != healed_token or not tokens):
+            raise RequestError(
+                "token_healing writes the last token of both prompts again, so they must end in "
+                "the same token, with another before it."
+            )
+        if options.max_tokens == 0:
+            return None
+        return GuidanceJob(tokens, options.guidance_scale, encoded.images, options.adapter)
 
     def _hidden_tags(self, reply_format: ReplyFormat | None, options: Options) -> dict[int, str]:
         """Return by id the tags of a chat's reply that its text leaves out as special tokens."""

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from exlkit.generation.logits_jobs import PrefillJob, ScoringJob
-from exlkit.generation.options import Options
+from exlkit.generation.options import Options, Prompt
 from exlkit.generation.pages import common_prefix_length
-from exlkit.generation.prompts import Prompt, PromptEncoder, is_chat
+from exlkit.generation.prompts import PromptEncoder, is_chat
 from exlkit.util.errors import RequestError, error_context
 
 

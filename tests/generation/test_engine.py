@@ -20,6 +20,7 @@ from exlkit.generation.draft_model import ModelProposer
 from exlkit.generation.drafts import NgramProposer
 from exlkit.generation.engine import STEP_SECONDS, Engine
 from exlkit.generation.generation_job import GenerationJob
+from exlkit.generation.guidance import GuidanceJob, _log_softmax
 from exlkit.generation.jobs import PassTime
 from exlkit.generation.logits_jobs import LogitsJob, PrefillJob, ScoringJob
 from exlkit.generation.reply import Reply, StopConditions
@@ -38,6 +39,10 @@ class Request:
         self.channel = Channel(self.options.read_ahead)
         self.chunks = []
         banned = self.options.banned_strings
+        self.guide = None
+        if self.options.negative_prompt is not None:
+            negative = list(self.options.negative_prompt)
+            self.guide = GuidanceJob(negative, 2.0, None, self.options.adapter)
         self.job = GenerationJob(
             prompt,
             self.options,
@@ -47,6 +52,7 @@ class Request:
             self.channel,
             context=context,
             ban_guard=BanGuard(banned_automaton(banned)) if banned else None,
+            guide=self.guide,
         )
 
     def read(self):
@@ -58,8 +64,14 @@ class Request:
         """The reply by a plain loop, which looks for banned strings in all of the text."""
         sampler, reply, blocked = Sampler(self.options, self.prompt, NONE), [], {}
         shown = 0  # tokens that began no banned string when they came, and cannot be taken back
-        while len(reply) < min(self.options.max_tokens, self.context - len(self.prompt)):
+        negative = list(self.options.negative_prompt or ())
+        room = self.context - max(len(self.prompt), len(negative))
+        while len(reply) < min(self.options.max_tokens, room):
             logits = naive_logits(self.prompt + reply, self.options.adapter)
+            if negative:
+                # Rounded as the job rounds it, since these logits have ties.
+                negative_logits = naive_logits(negative + reply, self.options.adapter)
+                logits = 2 * _log_softmax(logits) - _log_softmax(negative_logits)
             reply.append(sampler.sample(logits, blocked=blocked.get(tuple(reply), ())))
             text = "".join(chr(97 + token) for token in reply)
             for banned in self.options.banned_strings:
@@ -123,10 +135,15 @@ def test_random_schedules(first_seed):
                     options = {"max_tokens": rng.randint(0, 12), "temperature": rng.choice([0, 1])}
                     options["banned_strings"] = rng.choice([(), (), ["ab"], ["abc"]])
                     options["read_ahead"] = rng.choice([None, None, 1, 3])
+                    if options["max_tokens"] and rng.random() < 0.3:
+                        negative = rng.choices(range(2), k=rng.randint(1, context - 1))
+                        options |= {"negative_prompt": negative, "guidance_scale": 2}
                     requests.append(Request(prompt, context, adapter=adapter, **options))
                     job = requests[-1].job
                 histories.append(job.tokens)
                 engine.submit(job)
+                if requests and job is requests[-1].job and requests[-1].guide:
+                    engine.submit(requests[-1].guide)
             if requests and rng.random() < 0.08:
                 rng.choice(requests).channel.cancel()
             if requests and rng.random() < 0.5:
@@ -141,7 +158,7 @@ def test_random_schedules(first_seed):
             request.channel.run_to_end()
         drain(engine)
 
-        assert engine.scheduler.pool.available == pages, seed
+        assert engine.scheduler.pool.available == pages and not engine.paused, seed
         for request in requests:
             result = request.channel.result()
             wanted = request.alone()
