@@ -2,17 +2,20 @@
 
 import threading
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from exlkit.compat.dynamic_job import DynamicJob, JobResult, JobRun
 from exlkit.compat.filters import Filter
-from exlkit.compat.sampling import check_settings
 from exlkit.compat.settings import Settings
 from exlkit.compat.tokenizer import Tokenizer
 from exlkit.compat.unsupported import WarnsOfIgnoredAttributes, adapter_name, refuse_arguments
 from exlkit.model import Model
 from exlkit.util.errors import RequestError, errors_as, short_repr
 from exlkit.util.keywords import integer
+
+# A text, or a pair of them for `cfg_scale`.
+TextPrompt = str | tuple[str, str]
 
 DEFAULT_BATCH_SIZE = 64
 # While no job has a token ready, this is how often the others are looked at.
@@ -148,7 +151,7 @@ class DynamicGenerator(JobQueue):
 
     def generate(
         self,
-        prompt: str | list[str],
+        prompt: TextPrompt | list[str] | list[TextPrompt],
         max_new_tokens: int,
         min_new_tokens: int = 0,
         seed: int | None = None,
@@ -172,6 +175,7 @@ class DynamicGenerator(JobQueue):
         `gen_settings` may be a list with one for each prompt, and prompt i gets `seed + i`. With
         `return_last_results`, the value is a pair that also has each job's last result. It is None
         if `abort_event` gets set. Jobs that were enqueued before keep their results for `iterate`.
+        With `cfg_scale`, a prompt is a tuple of two texts.
         For a list of prompts, `filters` has a list of filters, or None, for each.
         """
         refuse_arguments(unsupported)
@@ -182,10 +186,6 @@ class DynamicGenerator(JobQueue):
                 f"There are {len(prompts)} prompts and {len(settings)} gen_settings. Give one for "
                 "each prompt."
             )
-        # Checked before the prompts, so that a pair of them for `cfg_scale` gets that error.
-        for prompt_settings in settings:
-            if prompt_settings is not None:
-                check_settings(prompt_settings)
         filter_lists: list[Any] = [filters] * len(prompts)
         if filters and isinstance(prompt, list):
             if not isinstance(filters, list) or len(filters) != len(prompts):
@@ -195,9 +195,13 @@ class DynamicGenerator(JobQueue):
                 )
             filter_lists = filters
         stops = list(stop_conditions or ())
+        sequences = [list(item) if isinstance(item, tuple) else [item] for item in prompts]
+        encode = partial(
+            self.tokenizer.encode, add_bos=add_bos, encode_special_tokens=encode_special_tokens
+        )
         jobs = [
             DynamicJob(
-                self.tokenizer.encode(text, add_bos, encode_special_tokens=encode_special_tokens),
+                [encode(text) for text in texts],
                 max_new_tokens,
                 min_new_tokens,
                 gen_settings=settings[index],
@@ -209,7 +213,7 @@ class DynamicGenerator(JobQueue):
                 token_healing=token_healing,
                 banned_strings=banned_strings,
             )
-            for index, text in enumerate(prompts)
+            for index, texts in enumerate(sequences)
         ]
         last_results = self._run_to_end(jobs, abort_event)
         if last_results is None:
@@ -217,7 +221,7 @@ class DynamicGenerator(JobQueue):
 
         texts = [result["full_completion"] for result in last_results]
         if not completion_only:
-            texts = [start + text for start, text in zip(prompts, texts, strict=True)]
+            texts = [starts[0] + text for starts, text in zip(sequences, texts, strict=True)]
         if isinstance(prompt, list):
             return (texts, last_results) if return_last_results else texts
         return (texts[0], last_results[0]) if return_last_results else texts[0]

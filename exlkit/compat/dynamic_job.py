@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from exlkit.compat.filters import Filter, FilterChain, checked_filters
 from exlkit.compat.sampling import Outputs, SampledToken, Sampling, as_tensors, check_settings
 from exlkit.compat.settings import Settings
@@ -28,7 +30,8 @@ class DynamicJob(WarnsOfIgnoredAttributes):
     """`ExLlamaV2DynamicJob`: one completion of ids with shape (1, n), for a generator's queue.
 
     As there, only `stop_conditions` and `filters` end it before `max_new_tokens`, so list EOS among
-    the former. Arguments that are not implemented raise `RequestError`.
+    the former. With `cfg_scale` in its settings, `input_ids` is a list of two prompts, of which the
+    second is the negative one. Arguments that are not implemented raise `RequestError`.
     """
 
     _SETTABLE = frozenset(["identifier", "gen_settings", "max_new_tokens", "min_new_tokens"])
@@ -68,6 +71,10 @@ class DynamicJob(WarnsOfIgnoredAttributes):
                 "filters cannot be combined with banned_strings, since a filter cannot take a "
                 "token back. Leave one of them out."
             )
+        self._negative_prompt = None
+        if _is_pair(input_ids):
+            input_ids, negative_ids = input_ids
+            self._negative_prompt = only_row(negative_ids)
         self._prompt = only_row(input_ids)
         self._outputs = Outputs(return_probs, top_tokens, return_logits)
         self._options = Options(
@@ -96,14 +103,17 @@ class JobRun:
     def __init__(self, job: DynamicJob, model: Model, tokenizer: Tokenizer, serial: int) -> None:
         """Check the job against the model, so that a bad one is refused as it is enqueued."""
         check_settings(job.gen_settings)
+        _guidance(job)
         context = model.info.context
         if not job._prompt:
             raise RequestError("input_ids is empty. The model needs at least one token.")
-        if len(job._prompt) >= context:
+        longest = max(len(job._prompt), len(job._negative_prompt or ()))
+        self._room = context - longest
+        if self._room <= 0:
             raise PromptTooLongError(
-                f"input_ids has {len(job._prompt)} tokens, and the context is {context}, which "
-                "must hold the reply too. Shorten it, or load with a larger context.",
-                tokens=len(job._prompt),
+                f"input_ids has {longest} tokens, and the context is {context}, which must hold "
+                "the reply too. Shorten it, or load with a larger context.",
+                tokens=longest,
                 limit=context - 1,
             )
         options = job._options
@@ -126,8 +136,7 @@ class JobRun:
         job = self.job
         # A healed token counts as the prompt's, and exllamav2 always samples one token.
         healed_tokens = len(job._prompt) - self._prompt_length
-        room = self._model.info.context - len(job._prompt)
-        self._max_tokens = healed_tokens + min(max(job.max_new_tokens, 1), room)
+        self._max_tokens = healed_tokens + min(max(job.max_new_tokens, 1), self._room)
         self._filter_chain = self._make_filter_chain()
         min_tokens = healed_tokens
         # A filter may force a stop token early, so the chain sees to `min_new_tokens` itself.
@@ -147,6 +156,7 @@ class JobRun:
             max_tokens=self._max_tokens,
             min_tokens=min(min_tokens, self._max_tokens),
             adapter=adapter,
+            **_guidance(job),
             **self._sampling.options,
         )
         return self._result("started")
@@ -247,3 +257,20 @@ class JobRun:
 
     def _tensors(self, tokens: Sequence[SampledToken]) -> JobResult:
         return as_tensors(tokens, self.job._outputs, self._model.info.vocab_size)
+
+
+def _is_pair(input_ids: Any) -> bool:
+    """Return whether this is a list of two prompts, each with a shape like (1, n)."""
+    is_list = isinstance(input_ids, list | tuple)
+    return is_list and len(input_ids) == 2 and all(np.ndim(ids) == 2 for ids in input_ids)
+
+
+def _guidance(job: DynamicJob) -> dict[str, Any]:
+    """Return the options for a job's classifier-free guidance, or raise if it has only half."""
+    scale = job.gen_settings.cfg_scale
+    if (scale is None) != (job._negative_prompt is None):
+        raise RequestError(
+            "cfg_scale goes with a pair of prompts, and this job has only one of the two. Give "
+            "both or neither."
+        )
+    return {"guidance_scale": scale, "negative_prompt": job._negative_prompt}

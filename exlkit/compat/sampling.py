@@ -22,15 +22,16 @@ from exlkit.model import Model
 from exlkit.util.errors import RequestError, errors_as, short_repr
 from exlkit.util.keywords import integer, number
 
-_UNIMPLEMENTED = ("cfg_scale", "post_sampling_hooks", "dry_max_ngram")
+_UNIMPLEMENTED = ("post_sampling_hooks", "dry_max_ngram")
 _DRY_BREAKERS = tuple('.,!?<>[](){}\n\t"')
 
 _NOT_NEGATIVE = number("a number of 0 or more", lambda value: value >= 0)
+_WITHIN_100 = number("a number from -100 to 100", lambda value: abs(value) <= 100)
 # `Options` checks the settings that it shares with exllamav2, and these are the rest.
 _VALUE_TYPES = {
     "token_repetition_range": integer(-1),
     "token_repetition_decay": integer(0),
-    "skew": number("a number from -100 to 100", lambda value: abs(value) <= 100),
+    "skew": _WITHIN_100,
     "smoothing_factor": _NOT_NEGATIVE,
     "min_temp": _NOT_NEGATIVE,
     "max_temp": _NOT_NEGATIVE,
@@ -148,6 +149,8 @@ def check_settings(settings: Settings) -> None:
     with errors_as(RequestError):
         for name, value_type in _VALUE_TYPES.items():
             value_type.check(name, getattr(settings, name))
+        if settings.cfg_scale is not None:
+            _WITHIN_100.check("cfg_scale", settings.cfg_scale)
     Options(**_shared_options(settings))
 
 

@@ -16,8 +16,8 @@ from exlkit.util.errors import RequestError, short_repr
 class Settings:
     """`ExLlamaV2Sampler.Settings`, with its defaults.
 
-    `cfg_scale`, `post_sampling_hooks` and `dry_max_ngram` are not implemented. A generator raises
-    `RequestError` if one of them has been changed, or if an attribute of another name has been set.
+    `post_sampling_hooks` and `dry_max_ngram` are not implemented. A generator raises `RequestError`
+    if one of them has been changed, or if an attribute of another name has been set.
     """
 
     token_repetition_penalty: float = 1.025

@@ -17,7 +17,12 @@ from exlkit.compat.sampling import Outputs, SampledToken, Sampling, as_tensors, 
 from exlkit.compat.settings import Settings
 from exlkit.compat.tensors import Tensor, as_row, only_row
 from exlkit.compat.tokenizer import Tokenizer
-from exlkit.compat.unsupported import WarnsOfIgnoredAttributes, adapter_name, refuse_arguments
+from exlkit.compat.unsupported import (
+    WarnsOfIgnoredAttributes,
+    adapter_name,
+    not_implemented,
+    refuse_arguments,
+)
 from exlkit.generation.options import Options
 from exlkit.generation.reply import Reply, StopConditions
 from exlkit.generation.results import Chunk, Metrics
@@ -124,7 +129,7 @@ class StreamingGenerator(WarnsOfIgnoredAttributes):
         `RequestError` for a bad prompt, and for a setting or an argument that is not implemented.
         """
         refuse_arguments(unsupported)
-        check_settings(gen_settings)
+        _check_streaming_settings(gen_settings)
         self._options = {
             "adapter": adapter_name(self.model, loras),
             "banned_strings": banned_strings,
@@ -276,6 +281,7 @@ class StreamingGenerator(WarnsOfIgnoredAttributes):
         state = _sampling_state(self.settings, ban_tokens)
         if self._request is None or self._request.state != state:
             self._end_request()
+            _check_streaming_settings(self.settings)
             sampling = Sampling(
                 self.model, self.tokenizer, self.settings, self._outputs, ban_tokens=ban_tokens
             )
@@ -328,6 +334,12 @@ class _DraftCounts:
         self.total += metrics.generated_tokens
         self.drafted += metrics.drafted_tokens
         self.accepted += metrics.accepted_tokens
+
+
+def _check_streaming_settings(settings: Settings) -> None:
+    check_settings(settings)
+    if settings.cfg_scale is not None:
+        raise not_implemented("cfg_scale", "the setting cfg_scale in the streaming generator")
 
 
 def _sampling_state(settings: Settings, ban_tokens: Sequence[int]) -> dict[str, Any]:

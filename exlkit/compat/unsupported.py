@@ -18,7 +18,7 @@ _ADVICE = {
     "use_ngram_draft": _DRAFTING,
     "speculative_ngram": _DRAFTING,
     "filters": "Pass them to a DynamicJob, or use schema, regex or grammar of Model.stream.",
-    "cfg_scale": "Mix two rows of Model.logits in a loop of your own, as docs/porting.md shows.",
+    "cfg_scale": "Give a DynamicJob a pair of prompts, or use negative_prompt of Model.stream.",
     "post_sampling_hooks": "Use the option logits_processor of Model.stream.",
     "embeddings": _IMAGES,
     "input_embeddings": _IMAGES,

@@ -134,6 +134,21 @@ def test_generate(model):
     assert text_of(drain(generator)) == greedy(model, PROMPT, 3).text
 
 
+@pytest.mark.parametrize("extra", [{}, {"top_a": 1e-9}])
+def test_guidance(model, extra):
+    pair, scales = ("The", "A value of"), [1.0, 0.0, 2.5]
+    settings = [Settings.greedy(cfg_scale=scale, **extra) for scale in scales]
+    found = DynamicGenerator(model).generate([pair] * 3, 9, gen_settings=settings)
+    guided = greedy(model, pair[0], 9, negative_prompt=pair[1], guidance_scale=2.5)
+    wanted = [greedy(model, pair[0], 9), greedy(model, pair[1], 9), guided]
+    assert found == ["The" + result.text for result in wanted] and len(set(found)) == 3
+
+    longer = torch.tensor([[6] * (model.info.context - 4)])
+    job = DynamicJob([torch.tensor([[5]]), longer], 9, gen_settings=settings[2])
+    last = results_of(model, job)[-1]
+    assert (last["new_tokens"], last["eos_reason"]) == (4, "max_new_tokens")
+
+
 def test_cancelling_frees_the_engine(model):
     generator = DynamicGenerator(model, max_batch_size=2)
     jobs = [job_for(count=400) for _ in range(4)]
@@ -171,11 +186,10 @@ def test_misuse_is_named(model):
         DynamicGenerator(model, use_ngram_draft=True)
     with pytest.raises(RequestError, match=r"embeddings.*message with an image"):
         job_for(embeddings=[object()])
-    guided = Settings(cfg_scale=0.0)
-    with pytest.raises(RequestError, match=r"cfg_scale.*Model\.logits"):
-        generator.generate([("Yes", "No")], 5, gen_settings=[guided])
-    with pytest.raises(RequestError, match=r"cfg_scale.*Model\.logits"):
-        DynamicJob([torch.tensor([[5]]), torch.tensor([[6, 7]])], 5, gen_settings=guided)
+    with pytest.raises(RequestError, match="cfg_scale goes with a pair"):
+        generator.generate("Yes", 5, gen_settings=Settings(cfg_scale=0.0))
+    with pytest.raises(RequestError, match="cfg_scale goes with a pair"):
+        generator.generate(("Yes", "No"), 5)
     with pytest.raises(PromptTooLongError):
         generator.enqueue(job_for([5] * model.info.context))
     with pytest.raises(RequestError, match="holds 512"):
