@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-from exlkit.backends.protocol import EncodedImage
 from exlkit.chat.formatter import ChatFormatter
 from exlkit.chat.infill import InfillEncoder
 from exlkit.chat.messages import (
@@ -19,6 +18,7 @@ from exlkit.chat.messages import (
 from exlkit.chat.options import ChatOptions
 from exlkit.chat.reply_format import ReplyFormat
 from exlkit.generation.options import Options, Prompt, constraint_name
+from exlkit.generation.placeholders import ImagePlaceholders
 from exlkit.generation.prompt_images import ImageSource, PromptImages
 from exlkit.text.table import TokenTable
 from exlkit.text.tokenizer import Tokenizer
@@ -65,6 +65,7 @@ class PromptEncoder:
         self.images = images
         self.vocab_size = vocab_size
         self.context = context
+        self._placeholders = None if images is None else ImagePlaceholders(images, table, context)
         self._text_only_class = text_only_class  # of a model whose vision tower is not run
 
     def encode(self, prompt: Any, options: Options) -> EncodedPrompt:
@@ -161,8 +162,8 @@ class PromptEncoder:
                 "ids or a list of messages."
             )
         tokens = self.checked_ids(prompt, "The prompt")
-        if self.images is not None and self.images.token_id in tokens:
-            raise self._stray_placeholder_error(self.images)
+        if self._placeholders is not None and self._placeholders.source.token_id in tokens:
+            raise self._placeholders.stray_error()
         return tokens
 
     def _checked_messages(self, prompt: Any, options: Options) -> list[Json]:
@@ -170,67 +171,35 @@ class PromptEncoder:
             raise RequestError("suffix goes with a raw prompt (--raw), and this one is a chat.")
         messages = normalize_messages(prompt)
         self.check_size(_chat_characters(messages, options))
-        if self.images is None:
+        if self._placeholders is None:
             if image_sources(messages):
                 raise self._text_only_error()
             return messages
-        placeholder = self._placeholder(self.images)
+        placeholder = self._placeholders.spelling
         if any(placeholder in text_of(message["content"]) for message in messages):
-            raise self._stray_placeholder_error(self.images)
+            raise self._placeholders.stray_error()
         return messages
 
     def _encode_chat(self, prompt: Any, options: Options) -> EncodedPrompt:
         messages = self._checked_messages(prompt, options)
-        if self.images is None:
+        placeholders = self._placeholders
+        if placeholders is None:
             tokens, reply_format = self.chat.encode(messages, _chat_options(options))
             return EncodedPrompt(self.checked_ids(tokens, "The prompt"), None, reply_format)
 
         began = time.perf_counter()
-        images = self._encode_images(self.images, image_sources(messages))
+        images = placeholders.encode_images(image_sources(messages))
         seconds = time.perf_counter() - began
-        expand = partial(self._expand_placeholders, self._placeholder(self.images), images)
+        expand = partial(placeholders.expand, self.chat.source, images)
         tokens, reply_format = self.chat.encode(messages, _chat_options(options), expand)
         tokens = self.checked_ids(tokens, "The prompt")
         # LLaVA's templates write no BOS, and leave it to the processor's tokenizer.
         if self.table.prefix_id is not None and tokens[:1] != [self.table.prefix_id]:
             tokens.insert(0, self.table.prefix_id)
-        prompt_images = PromptImages(tokens, images, self.images, seconds) if images else None
+        prompt_images = (
+            PromptImages(tokens, images, placeholders.source, seconds) if images else None
+        )
         return EncodedPrompt(tokens, prompt_images, reply_format)
-
-    def _encode_images(self, encoder: ImageSource, sources: Sequence[Any]) -> list[EncodedImage]:
-        """Run the vision tower on each image, but stop once those so far fill the context."""
-        images: list[EncodedImage] = []
-        tokens = 0
-        for source in sources:
-            if tokens >= self.context:
-                raise PromptTooLongError(
-                    f"The first {len(images)} of the prompt's {len(sources)} images have {tokens} "
-                    f"tokens, and the context is {self.context}. Send fewer, or load with a larger "
-                    "context (-l).",
-                    tokens=tokens,
-                    limit=self.context - 1,
-                )
-            images.append(encoder.encode(source))
-            tokens += len(images[-1].rows)
-        return images
-
-    def _expand_placeholders(
-        self, placeholder: str, images: Sequence[EncodedImage], text: str
-    ) -> str:
-        """Replace the one placeholder that a template writes for an image with all its tokens."""
-        before_first, *after_each = text.split(placeholder)
-        if len(after_each) != len(images):
-            raise RequestError(
-                f"The template in {self.chat.source} wrote {len(after_each)} image placeholders "
-                f"for {len(images)} images, so the model would not see them all. Many templates "
-                "take images only from user messages."
-            )
-        pieces = [image.text + after for image, after in zip(images, after_each, strict=True)]
-        return before_first + "".join(pieces)
-
-    def _placeholder(self, images: ImageSource) -> str:
-        # A tokenizer that lacks the token is reported when the first image is encoded.
-        return self.table.spelling(images.token_id) or "\0"
 
     def _text_only_error(self) -> RequestError:
         if self._text_only_class is None:
@@ -238,12 +207,6 @@ class PromptEncoder:
         return RequestError(
             f"A message has an image, and exlkit runs only the text model of "
             f"{self._text_only_class}, without its vision tower. Leave the image out."
-        )
-
-    def _stray_placeholder_error(self, images: ImageSource) -> RequestError:
-        return RequestError(
-            f"The prompt has the placeholder {self._placeholder(images)} with no image. "
-            'Remove it, and give a message a part like {"type": "image", "image": PATH}.'
         )
 
     def _bad_id_error(self, token: Any, name: str) -> RequestError:
