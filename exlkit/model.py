@@ -142,7 +142,7 @@ class Model:
         if snapshot is None:
             self._worker.submit(self._requests.jobs(prompt, options, channel))
         else:
-            arguments = (snapshot, options, channel)
+            arguments = (*snapshot, channel)
             threading.Thread(target=self._start_late, args=arguments, name="exlkit prompt").start()
         return stream
 

@@ -25,6 +25,7 @@ ADDED = [
     *TILES,
 ]
 IMAGE = 512
+VIDEO = 560  # which only transformers is given
 TEXT = reference.TINY | {"vocab_size": 576, "max_position_embeddings": 1024}
 # The deviation of the random weights. With large ones attention is sharp, so that a wrong position
 # shows. They also amplify the rounding of activations to 8 bits, so quantised models are flat.
@@ -78,6 +79,7 @@ def _parts(kind):
         config = {"text_config": TEXT | {"rope_parameters": rope}, "vision_config": tower}
         config |= {
             "image_token_id": IMAGE,
+            "video_token_id": VIDEO,
             "vision_start_token_id": 513,
             "vision_end_token_id": 514,
         }
@@ -175,7 +177,7 @@ class Reference:
             k: v for k, v in inputs.items() if k not in ("attention_mask", "mm_token_type_ids")
         }
         if self.kind.startswith("qwen"):
-            inputs["mm_token_type_ids"] = (ids == IMAGE).int()
+            inputs["mm_token_type_ids"] = (ids == IMAGE).int() + 2 * (ids == VIDEO).int()
         return self.model(**inputs | {"input_ids": ids}).logits[0].numpy()
 
     def check(self, model, monkeypatch, tolerance=0.015):

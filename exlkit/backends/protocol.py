@@ -43,12 +43,14 @@ class Span:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EncodedImage:
-    """The embeddings that a vision tower made of one image."""
+    """The embeddings that a vision tower made of one image or video."""
 
     key: int  # of its pixels; negative, and so never a token id
     rows: NDArray[np.float32]  # [image tokens, hidden size]
     text: str  # what stands for it in a prompt
     grid: tuple[int, int]
+    # A video's rows are one grid after another, and this is M-RoPE's time for each of them.
+    times: tuple[int, ...] = (0,)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -126,6 +126,12 @@ def _accept_prompt(value: Any) -> Any:
     return value if isinstance(value, str) else tuple(value)
 
 
+def _accept_images(value: Any) -> tuple[Any, ...]:
+    """Accept what may be images and videos. Opening them checks the rest."""
+    require(isinstance(value, list | tuple))
+    return tuple(tuple(item) if isinstance(item, list) else item for item in value)
+
+
 _STRINGS = ValueType(
     "a string, or a list of them" + _LIST_LIMIT, _accept_strings, str, "TEXT", repeats=True
 )
@@ -162,6 +168,7 @@ _BIASES = ValueType(
 _PROBABILITY = number("a number from 0 to 1", lambda value: 0 <= value <= 1)
 _FUNCTION = ValueType("a function of token ids and logits", _accept_function, None)
 _PROMPT = ValueType("a string, a list of token ids or a list of messages", _accept_prompt, None)
+_IMAGES = ValueType("a list of images", _accept_images, None)
 _PENALTY = number("a number from -100 to 100", lambda value: abs(value) <= 100)
 
 
@@ -266,6 +273,9 @@ class Options:
     negative_prompt: Prompt | None = keyword(
         _PROMPT, "the second prompt of classifier-free guidance", python_only=True
     )
+    images: Sequence[Any] = keyword(
+        _IMAGES, "the images or videos of a raw prompt", default=(), python_only=True
+    )
     read_ahead: int | None = keyword(
         integer(1), "pause the reply while this many chunks are unread", python_only=True
     )
@@ -288,6 +298,8 @@ class Options:
             raise RequestError(f"{names} each decide how the reply may begin. Give only one.")
         if (self.guidance_scale is None) != (self.negative_prompt is None):
             raise RequestError("guidance_scale and negative_prompt go together. Give both.")
+        if self.images and self.suffix:
+            raise RequestError("images cannot be combined with suffix. Leave one of them out.")
         if self.choices is not None and not self.choices:
             raise RequestError("choices is empty, and should hold at least one string.")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
@@ -371,4 +383,5 @@ class OptionKeywords(TypedDict, total=False):
     logits_processor: LogitsProcessor | None
     guidance_scale: float | None
     negative_prompt: Prompt | None
+    images: Sequence[Any]
     read_ahead: int | None

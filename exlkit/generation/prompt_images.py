@@ -68,7 +68,7 @@ class PromptImages:
     def _lay_out(self, images: Sequence[EncodedImage]) -> NDArray[np.int64]:
         """Return M-RoPE's time, height and width, up to the first token after the last image.
 
-        Text has the same position on all three axes, and goes on from the image's longer side.
+        Text has the same position on all three axes, and goes on from the image's highest.
         """
         parts = []
         index = 0  # into the prompt
@@ -80,9 +80,11 @@ class PromptImages:
             parts.append(text_positions[:, None].repeat(3, axis=1))
             position += text_length
 
-            grid_positions = np.indices((1, *image.grid)).reshape(3, -1).T
+            height, width = image.grid
+            axes = np.meshgrid(image.times, range(height), range(width), indexing="ij")
+            grid_positions = np.stack(axes, axis=-1).reshape(-1, 3)
             parts.append(position + grid_positions)
-            position += max(image.grid)
+            position += int(grid_positions.max()) + 1
             index += text_length + len(image.rows)
             row += len(image.rows)
         return np.concatenate([*parts, np.full((1, 3), position)])

@@ -1,6 +1,5 @@
 """Turns text, token ids or a chat into the tokens that the engine computes."""
 
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -17,14 +16,14 @@ from exlkit.chat.messages import (
 )
 from exlkit.chat.options import ChatOptions
 from exlkit.chat.reply_format import ReplyFormat
-from exlkit.generation.options import Options, Prompt, constraint_name
+from exlkit.generation.options import Options, Prompt, constraint_name, with_changes
 from exlkit.generation.placeholders import ImagePlaceholders
 from exlkit.generation.prompt_images import ImageSource, PromptImages
 from exlkit.text.table import TokenTable
 from exlkit.text.tokenizer import Tokenizer
 from exlkit.util.errors import PromptTooLongError, RequestError, errors_as, short_repr
 from exlkit.util.keywords import is_integer
-from exlkit.vision.images import open_image
+from exlkit.vision.images import open_image, open_image_or_video
 
 # Text far beyond what could fit is refused before it is tokenised, which takes time and memory.
 _SPARE_CHARACTERS = 1_000_000
@@ -72,28 +71,30 @@ class PromptEncoder:
         """Encode any kind of prompt. Whether it fits the context is left to `check_length`."""
         with errors_as(RequestError):
             if is_chat(prompt):
+                _refuse_images_option(options)
                 return self._encode_chat(prompt, options)
             _refuse_chat_options(options)
             if options.suffix:
                 return self._encode_infill(prompt, options.suffix)
-            return EncodedPrompt(self._encode_raw(prompt))
+            return self._encode_raw(prompt, options.images)
 
-    def snapshot_if_slow(self, prompt: Any, options: Options) -> Prompt | None:
-        """Return a prompt that another thread can encode later, or None to encode it at once.
+    def snapshot_if_slow(self, prompt: Any, options: Options) -> tuple[Prompt, Options] | None:
+        """Return a request that another thread can encode later, or None to encode it at once.
 
         The snapshot depends on no list, file or image that the caller may change or close. Whatever
-        is quick to find wrong with the prompt is raised here.
+        is quick to find wrong with the request is raised here.
         """
-        if isinstance(prompt, str):
-            characters = len(prompt) + len(options.suffix or "")
-            return prompt if self._is_slow_text(characters) else None
-        if not is_chat(prompt):
+        negative = options.negative_prompt
+        has_slow_negative = negative is not None and self._is_slow(negative, options)
+        if not (options.images or has_slow_negative or self._is_slow(prompt, options)):
             return None
-        messages = self._checked_messages(prompt, options)
-        if not image_sources(messages):
-            return messages if self._is_slow_text(_chat_characters(messages, options)) else None
         with errors_as(RequestError):
-            return [_with_opened_images(message) for message in messages]
+            snapshot = self._snapshot(prompt, options)
+            changes = {
+                "images": [open_image_or_video(source) for source in options.images],
+                "negative_prompt": negative and self._snapshot(negative, options),
+            }
+        return snapshot, with_changes(options, changes)
 
     def checked_ids(self, ids: Any, name: str) -> list[int]:
         """Return a list, array or tensor of token ids as a new list. `name` is for errors."""
@@ -137,9 +138,25 @@ class PromptEncoder:
                 limit=self.context - 1,
             )
 
-    def _is_slow_text(self, characters: int) -> bool:
+    def _is_slow(self, prompt: Any, options: Options) -> bool:
+        if isinstance(prompt, str):
+            characters = len(prompt) + len(options.suffix or "")
+        elif is_chat(prompt):
+            messages = self._checked_messages(prompt, options)
+            if image_sources(messages):
+                return True
+            characters = _chat_characters(messages, options)
+        else:
+            return False
         # Text that is sure not to fit is encoded at once, so that the call itself raises.
         return _QUICK_CHARACTERS < characters <= _MAX_CHARACTERS_PER_TOKEN * self.context
+
+    def _snapshot(self, prompt: Any, options: Options) -> Prompt:
+        if isinstance(prompt, str):
+            return prompt
+        if not is_chat(prompt):
+            return self._raw_ids(prompt)
+        return [_with_opened_images(message) for message in self._checked_messages(prompt, options)]
 
     def _encode_infill(self, prompt: Any, suffix: str) -> EncodedPrompt:
         if not isinstance(prompt, str):
@@ -152,7 +169,20 @@ class PromptEncoder:
     def _infill(self) -> InfillEncoder:
         return InfillEncoder(self.table)
 
-    def _encode_raw(self, prompt: Any) -> list[int]:
+    def _encode_raw(self, prompt: Any, sources: Sequence[Any]) -> EncodedPrompt:
+        placeholders = self._placeholders
+        if not sources:
+            tokens = self._raw_ids(prompt)
+            if placeholders is not None and placeholders.token_id in tokens:
+                raise placeholders.stray_error()
+            return EncodedPrompt(tokens)
+        if placeholders is None:
+            raise self._text_only_error("the request")
+        images = placeholders.encode_images(sources)
+        tokens = self._raw_ids(images.expand_raw(prompt) if isinstance(prompt, str) else prompt)
+        return EncodedPrompt(tokens, images.place(tokens))
+
+    def _raw_ids(self, prompt: Any) -> list[int]:
         if isinstance(prompt, str):
             self.check_size(len(prompt))
             prompt = self.tokenizer.encode(prompt)
@@ -161,10 +191,7 @@ class PromptEncoder:
                 f"The prompt is {short_repr(prompt)}, and should be a string, a list of token "
                 "ids or a list of messages."
             )
-        tokens = self.checked_ids(prompt, "The prompt")
-        if self._placeholders is not None and self._placeholders.source.token_id in tokens:
-            raise self._placeholders.stray_error()
-        return tokens
+        return self.checked_ids(prompt, "The prompt")
 
     def _checked_messages(self, prompt: Any, options: Options) -> list[Json]:
         if options.suffix:
@@ -173,7 +200,7 @@ class PromptEncoder:
         self.check_size(_chat_characters(messages, options))
         if self._placeholders is None:
             if image_sources(messages):
-                raise self._text_only_error()
+                raise self._text_only_error("a message")
             return messages
         placeholder = self._placeholders.spelling
         if any(placeholder in text_of(message["content"]) for message in messages):
@@ -187,25 +214,20 @@ class PromptEncoder:
             tokens, reply_format = self.chat.encode(messages, _chat_options(options))
             return EncodedPrompt(self.checked_ids(tokens, "The prompt"), None, reply_format)
 
-        began = time.perf_counter()
         images = placeholders.encode_images(image_sources(messages))
-        seconds = time.perf_counter() - began
-        expand = partial(placeholders.expand, self.chat.source, images)
+        expand = partial(images.expand_chat, self.chat.source)
         tokens, reply_format = self.chat.encode(messages, _chat_options(options), expand)
         tokens = self.checked_ids(tokens, "The prompt")
         # LLaVA's templates write no BOS, and leave it to the processor's tokenizer.
         if self.table.prefix_id is not None and tokens[:1] != [self.table.prefix_id]:
             tokens.insert(0, self.table.prefix_id)
-        prompt_images = (
-            PromptImages(tokens, images, placeholders.source, seconds) if images else None
-        )
-        return EncodedPrompt(tokens, prompt_images, reply_format)
+        return EncodedPrompt(tokens, images.place(tokens), reply_format)
 
-    def _text_only_error(self) -> RequestError:
+    def _text_only_error(self, holder: str) -> RequestError:
         if self._text_only_class is None:
-            return RequestError("This model reads only text, and a message has an image.")
+            return RequestError(f"This model reads only text, and {holder} has an image.")
         return RequestError(
-            f"A message has an image, and exlkit runs only the text model of "
+            f"{holder.capitalize()} has an image, and exlkit runs only the text model of "
             f"{self._text_only_class}, without its vision tower. Leave the image out."
         )
 
@@ -247,6 +269,14 @@ def _refuse_chat_options(options: Options) -> None:
     for name in is_given:
         if is_given[name]:
             raise RequestError(f"{name} needs the chat template, so the prompt must be a chat.")
+
+
+def _refuse_images_option(options: Options) -> None:
+    if options.images:
+        raise RequestError(
+            "images goes with a raw prompt, and this one is a chat. Give a message a part like "
+            '{"type": "image", "image": PATH}.'
+        )
 
 
 def _with_opened_images(message: Json) -> Json:

@@ -154,7 +154,8 @@ class RequestBuilder:
         prompt = options.negative_prompt
         if prompt is None or options.guidance_scale is None:
             return None
-        encoded = self.prompts.encode(prompt, options if is_chat(prompt) else _NO_OPTIONS)
+        prompt_options = with_changes(options, {"images": ()}) if is_chat(prompt) else _NO_OPTIONS
+        encoded = self.prompts.encode(prompt, prompt_options)
         tokens = encoded.tokens
         self.prompts.check_length(len(tokens), reply_tokens=1)
         if healed_token is not None and (tokens.pop() != healed_token or not tokens):

@@ -48,6 +48,7 @@ class ModelInfo:
         cpu_layers: How many of the first layers that plan leaves to the CPU.
         adapters: The names of the LoRA adapters. One that was given no name is "default".
         is_estimate: Whether the format and the sizes were worked out from the config alone.
+        image_token_id: The placeholder that stands for an image in a prompt, if it takes images.
         skipped_checks: What `inspect` could not check, because it had no weights or no vocabulary.
     """
 
@@ -77,6 +78,7 @@ class ModelInfo:
     is_estimate: bool = False
     skipped_checks: list[str] = field(default_factory=list)
     cpu_layers: int = 0
+    image_token_id: int | None = None
 
 
 def describe(checkpoint: Checkpoint, chat: ChatFormatter, settings: Settings) -> ModelInfo:
@@ -98,6 +100,7 @@ def describe(checkpoint: Checkpoint, chat: ChatFormatter, settings: Settings) ->
         path=str(checkpoint.folder),
         architecture=_class_name(checkpoint),
         takes_images=checkpoint.vision is not None,
+        image_token_id=None if checkpoint.vision is None else checkpoint.vision.image_token_id,
         format=checkpoint.weights.format,
         bits_per_weight=round(checkpoint.weights.bits_per_weight, 2),
         weight_bytes=_weight_bytes(checkpoint),

@@ -4,15 +4,15 @@ import hashlib
 import logging
 import threading
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from exlkit.backends.protocol import EncodedImage
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.checkpoint.vision import Vision
-from exlkit.util.errors import CheckpointError
-from exlkit.vision.images import open_image
-from exlkit.vision.tower import DeviceLimitError, Tower
+from exlkit.util.errors import CheckpointError, RequestError
+from exlkit.vision.images import open_image_or_video
+from exlkit.vision.tower import DeviceLimitError, Grid, Rows, Tower
 
 _CACHE_BYTES = 256 << 20
 _TILE_SEPARATOR = "<fake_token_around_image>"
@@ -47,10 +47,9 @@ class ImageEncoder:
         self._lock = threading.Lock()
 
     def encode(self, source: object) -> EncodedImage:
-        """Return the embeddings of an image, in any form that `open_image` takes."""
-        image = open_image(source)
-        digest = hashlib.sha256(f"{image.size}".encode() + image.tobytes()).digest()
-        key = -1 - int.from_bytes(digest)  # It is negative, and so never a token id.
+        """Return the embeddings of an image or a video, as `open_image_or_video` takes them."""
+        image = open_image_or_video(source)
+        key = _key_of(image if isinstance(image, tuple) else (image,))
         with self._lock:
             encoded = self._cache.pop(key, None)
             if encoded is None:
@@ -66,17 +65,28 @@ class ImageEncoder:
         self._cache = OrderedDict()
 
     def _encode(self, image: Any, key: int) -> EncodedImage:
+        if isinstance(image, tuple) and not self._vision.kind.startswith("qwen"):
+            raise RequestError(
+                f"A list of frames is a video, and {self._vision.name} reads none. Give each frame "
+                "as an image of its own."
+            )
         placeholder = self._placeholder()
         try:
-            rows, grid = self._tower_on(self._device).encode(image, self._context)
+            rows, grid, times = self._run_tower(self._device, image)
         except DeviceLimitError as error:
             _log.warning("Encoding an image on the CPU, which is slow, because %s.", error)
-            rows, grid = self._tower_on("cpu").encode(image, self._context)
+            rows, grid, times = self._run_tower("cpu", image)
         if self._vision.kind == "idefics3":
             text = _tiled_text(placeholder, len(rows), *grid)
         else:
             text = placeholder * len(rows)
-        return EncodedImage(key=key, rows=rows, text=text, grid=grid)
+        return EncodedImage(key=key, rows=rows, text=text, grid=grid, times=times)
+
+    def _run_tower(self, device: str, image: Any) -> tuple[Rows, Grid, tuple[int, ...]]:
+        tower = self._tower_on(device)
+        if isinstance(image, tuple):
+            return tower.encode_video(image, self._context)
+        return *tower.encode(image, self._context), (0,)
 
     def _tower_on(self, device: str) -> Tower:
         if device not in self._towers:
@@ -93,6 +103,14 @@ class ImageEncoder:
                 f"{self._checkpoint.folder} have no such added token."
             )
         return spelling
+
+
+def _key_of(frames: Sequence[Any]) -> int:
+    """Return a hash of the pixels that is negative, and so never a token id."""
+    digest = hashlib.sha256(f"{frames[0].size}".encode())
+    for frame in frames:
+        digest.update(frame.tobytes())
+    return -1 - int.from_bytes(digest.digest())
 
 
 def _tiled_text(placeholder: str, token_count: int, tile_rows: int, tile_columns: int) -> str:

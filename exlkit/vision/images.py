@@ -50,6 +50,22 @@ def open_image(source: object) -> Any:
         raise RequestError(f"{name} is damaged: {error}.") from None
 
 
+def open_image_or_video(source: object) -> Any:
+    """Return a PIL image, or a tuple of them for a video, which is given as a tuple of frames."""
+    if not isinstance(source, tuple):
+        return open_image(source)
+    frames = tuple(open_image(frame) for frame in source)
+    if not frames:
+        raise RequestError("A video has no frames. Give it at least one.")
+    for index, frame in enumerate(frames):
+        if frame.size != frames[0].size:
+            raise RequestError(
+                f"Frame {index} of a video is {frame.width} x {frame.height}, and frame 0 is "
+                f"{frames[0].width} x {frames[0].height}. Give them all one size."
+            )
+    return frames
+
+
 def _read(source: object) -> tuple[str, bytes]:
     """Return what messages should call an image, and the bytes of its file."""
     if isinstance(source, bytes):

@@ -1,6 +1,6 @@
 """transformers' vision tower and projector, without its language model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -15,6 +15,11 @@ from exlkit.util.extras import import_extra
 from exlkit.vision.images import INSTALL
 from exlkit.vision.processor import load_processor
 
+Rows = NDArray[np.float32]
+Grid = tuple[int, int]
+
+# A list of frames does not say how fast it plays. This is the rate at which Qwen samples a video.
+_FRAMES_PER_SECOND = 2
 # Parts of the names that transformers gives to the language model's parameters.
 _TEXT_PARTS = ("language_model.", "text_model.", "lm_head.")
 
@@ -40,22 +45,54 @@ class Tower:
         with self._on_device():
             self._model = model.to(device)
 
-    def encode(self, image: Any, max_tokens: int) -> tuple[NDArray[np.float32], tuple[int, int]]:
+    def encode(self, image: Any, max_tokens: int) -> tuple[Rows, Grid]:
         """Return a row for each of the image's tokens, and the height and width of its grid.
 
         The grid counts tokens for Qwen and tiles for Idefics3. For LLaVA it is (0, 0).
         Raises `DeviceLimitError` only on a GPU.
         """
         inputs, grid = self._preprocess(image, max_tokens)
+        return self._run(inputs), grid
+
+    def encode_video(
+        self, frames: Sequence[Any], max_tokens: int
+    ) -> tuple[Rows, Grid, tuple[int, ...]]:
+        """Return the rows of a video for Qwen, the grid of one frame, and M-RoPE's times.
+
+        Qwen joins successive frames into one grid, and its tower attends only within a grid. So
+        they are encoded one at a time, and a video needs no more memory than an image.
+        """
+        config = self._model.config.vision_config
+        depth = config.temporal_patch_size
+        frames = [*frames, *[frames[-1]] * (-len(frames) % depth)]
+        grid_count = len(frames) // depth
+        _, grid = self._preprocess(frames[0], max_tokens)
+        tokens = grid_count * grid[0] * grid[1]
+        if tokens > max_tokens:
+            raise RequestError(
+                f"A video takes {tokens} tokens, and the context is {max_tokens}. Use fewer or "
+                "smaller frames, or set max_pixels in image_options."
+            )
+        rows = [
+            self._run(self._preprocess_frames(frames[start : start + depth], max_tokens))
+            for start in range(0, len(frames), depth)
+        ]
+        # Qwen2-VL counts the grids, and Qwen2.5-VL counts the seconds.
+        step = 1.0
+        if self._kind == "qwen2_5_vl":
+            step = config.tokens_per_second * depth / _FRAMES_PER_SECOND
+        return np.concatenate(rows), grid, tuple(int(index * step) for index in range(grid_count))
+
+    def _run(self, inputs: dict[str, Any]) -> Rows:
         with self._torch.inference_mode(), self._on_device():
             inputs["pixel_values"] = inputs["pixel_values"].to(self._dtype)
             inputs = {name: tensor.to(self._device) for name, tensor in inputs.items()}
             features = self._model.get_image_features(**inputs, return_dict=True).pooler_output
             parts = [part.reshape(-1, part.shape[-1]).cpu() for part in features]
-        rows = self._torch.cat(parts).float().numpy()
+        rows: Rows = self._torch.cat(parts).float().numpy()
         if self._device != "cpu" and not np.isfinite(rows).all():
             raise DeviceLimitError("its numbers overflowed FP16")
-        return rows, grid
+        return rows
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
@@ -67,7 +104,7 @@ class Tower:
         except self._torch.cuda.OutOfMemoryError:
             raise DeviceLimitError("the GPU ran out of memory") from None
 
-    def _preprocess(self, image: Any, max_tokens: int) -> tuple[dict[str, Any], tuple[int, int]]:
+    def _preprocess(self, image: Any, max_tokens: int) -> tuple[dict[str, Any], Grid]:
         """Return the tower's inputs and the image's grid."""
         size = f"{image.width} x {image.height}"
         extra = {"return_row_col_info": True} if self._kind == "idefics3" else {}
@@ -90,6 +127,19 @@ class Tower:
                 f"{max_tokens}. Scale it down, or set max_pixels in image_options."
             )
         return inputs, (height, width)
+
+    def _preprocess_frames(self, frames: Sequence[Any], max_tokens: int) -> dict[str, Any]:
+        """Return the tower's inputs for the frames of one grid.
+
+        A patch is [colour, time, pixel], and the image processor repeats its image at every time.
+        """
+        inputs = [self._preprocess(frame, max_tokens)[0] for frame in frames]
+        patch_count = len(inputs[0]["pixel_values"])
+        by_time = [
+            frame["pixel_values"].reshape(patch_count, 3, len(frames), -1)[:, :, 0]
+            for frame in inputs
+        ]
+        return {**inputs[0], "pixel_values": self._torch.stack(by_time, dim=2).flatten(1)}
 
     def _load(self, transformers: Any, checkpoint: Checkpoint, vision: Vision) -> Any:
         """Return transformers' whole model, with a language model that has no layers.
