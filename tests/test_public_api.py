@@ -16,7 +16,7 @@ PUBLIC = {
     "PromptTooLongError RequestError Result Rope Status Stream TokenLogprob TokenStreamer "
     "Tokenizer ToolCall inspect load load_tokenizer",
     exlkit.compat: "DynamicGenerator DynamicGeneratorAsync DynamicJob DynamicJobAsync Settings "
-    "StreamingGenerator Tokenizer",
+    "StreamingGenerator Tokenizer VisionTower",
 }
 MEMBERS = {
     exlkit.Model: "close encode fit generate generate_many logits score status stream",
@@ -35,13 +35,14 @@ MEMBERS = {
     "prompt_tokens prompt_tokens_per_second queue_seconds",
     exlkit.ModelInfo: "adapters architecture bits_per_weight bos_token_id cache_bytes cache_tokens "
     "chat_eos_token_ids chat_template context cpu_layers "
-    "eos_token_ids format gpu_plan is_estimate layers "
+    "eos_token_ids format gpu_plan image_token_id is_estimate layers "
     "path rope runs_on_cpu sampling_defaults skipped_checks sources takes_images token_names "
     "vocab_size warnings weight_bytes",
     exlkit.compat.StreamingGenerator: "begin_stream begin_stream_ex full generate_simple "
     "get_sd_stats reset_sd_stats sequence_ids set_stop_conditions stream stream_ex warmup",
     exlkit.compat.DynamicGenerator: "active_jobs cancel clear_queue enqueue generate iterate "
     "num_active_jobs num_pending_jobs num_remaining_jobs pending_jobs set_loras warmup",
+    exlkit.compat.VisionTower: "get_image_embeddings get_video_embeddings",
     exlkit.compat.DynamicGeneratorAsync: "active_jobs cancel close enqueue num_active_jobs "
     "num_pending_jobs num_remaining_jobs pending_jobs set_loras warmup",
 }
@@ -54,7 +55,7 @@ KEYWORDS = {
     exlkit.Options: "adapter banned_strings chat_template_kwargs choices continue_final_message "
     "decode_special_tokens dry_allowed_length "
     "dry_base dry_multiplier dry_range dry_sequence_breakers frequency_penalty grammar "
-    "guidance_scale ignore_eos "
+    "guidance_scale ignore_eos images "
     "logit_bias logits_processor logprobs logprobs_after_sampling max_tokens min_p min_tokens "
     "negative_prompt "
     "parallel_tool_calls penalize_prompt presence_penalty read_ahead regex repetition_penalty "

@@ -10,6 +10,7 @@ from exlkit.compat.dynamic_job import DynamicJob
 from exlkit.compat.settings import Settings
 from exlkit.compat.streaming import StreamingGenerator
 from exlkit.compat.tokenizer import Tokenizer
+from exlkit.compat.vision import VisionTower
 
 __all__ = [
     "DynamicGenerator",
@@ -19,4 +20,5 @@ __all__ = [
     "Settings",
     "StreamingGenerator",
     "Tokenizer",
+    "VisionTower",
 ]

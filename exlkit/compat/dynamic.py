@@ -10,6 +10,7 @@ from exlkit.compat.filters import Filter
 from exlkit.compat.settings import Settings
 from exlkit.compat.tokenizer import Tokenizer
 from exlkit.compat.unsupported import WarnsOfIgnoredAttributes, adapter_name, refuse_arguments
+from exlkit.compat.vision import Embedding
 from exlkit.model import Model
 from exlkit.util.errors import RequestError, errors_as, short_repr
 from exlkit.util.keywords import integer
@@ -167,6 +168,7 @@ class DynamicGenerator(JobQueue):
         filters: list[Filter] | list[list[Filter] | None] | None = None,
         filter_prefer_eos: bool = False,
         return_last_results: bool = False,
+        embeddings: list[Embedding] | list[list[Embedding] | None] | None = None,
         banned_strings: Sequence[str] | None = None,
         **unsupported: Any,
     ) -> Any:
@@ -176,7 +178,7 @@ class DynamicGenerator(JobQueue):
         `return_last_results`, the value is a pair that also has each job's last result. It is None
         if `abort_event` gets set. Jobs that were enqueued before keep their results for `iterate`.
         With `cfg_scale`, a prompt is a tuple of two texts.
-        For a list of prompts, `filters` has a list of filters, or None, for each.
+        For a list of prompts, `filters` and `embeddings` have a list, or None, for each.
         """
         refuse_arguments(unsupported)
         prompts = prompt if isinstance(prompt, list) else [prompt]
@@ -186,14 +188,8 @@ class DynamicGenerator(JobQueue):
                 f"There are {len(prompts)} prompts and {len(settings)} gen_settings. Give one for "
                 "each prompt."
             )
-        filter_lists: list[Any] = [filters] * len(prompts)
-        if filters and isinstance(prompt, list):
-            if not isinstance(filters, list) or len(filters) != len(prompts):
-                raise RequestError(
-                    f"filters is {short_repr(filters)}, and should have a list of filters, or "
-                    f"None, for each of the {len(prompts)} prompts."
-                )
-            filter_lists = filters
+        filter_lists = _for_each_prompt(prompt, "filters", filters)
+        embedding_lists = _for_each_prompt(prompt, "embeddings", embeddings)
         stops = list(stop_conditions or ())
         sequences = [list(item) if isinstance(item, tuple) else [item] for item in prompts]
         encode = partial(
@@ -201,7 +197,7 @@ class DynamicGenerator(JobQueue):
         )
         jobs = [
             DynamicJob(
-                [encode(text) for text in texts],
+                [encode(text, embeddings=embedding_lists[index]) for text in texts],
                 max_new_tokens,
                 min_new_tokens,
                 gen_settings=settings[index],
@@ -212,6 +208,7 @@ class DynamicGenerator(JobQueue):
                 filter_prefer_eos=filter_prefer_eos,
                 token_healing=token_healing,
                 banned_strings=banned_strings,
+                embeddings=embedding_lists[index],
             )
             for index, texts in enumerate(sequences)
         ]
@@ -266,3 +263,17 @@ class DynamicGenerator(JobQueue):
             self._remove(run.job)
             raise
         self._results.append(result)
+
+
+def _for_each_prompt(prompt: object, name: str, value: object) -> list[Any]:
+    """Return an argument of `generate` for each prompt. A list of prompts needs a list of them."""
+    if not isinstance(prompt, list):
+        return [value]
+    if not value:
+        return [None] * len(prompt)
+    if not isinstance(value, list) or len(value) != len(prompt):
+        raise RequestError(
+            f"{name} is {short_repr(value)}, and should have a list of {name}, or None, for each "
+            f"of the {len(prompt)} prompts."
+        )
+    return value

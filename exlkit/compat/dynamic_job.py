@@ -11,6 +11,12 @@ from exlkit.compat.settings import Settings
 from exlkit.compat.tensors import Tensor, only_row
 from exlkit.compat.tokenizer import Tokenizer
 from exlkit.compat.unsupported import WarnsOfIgnoredAttributes, refuse_arguments
+from exlkit.compat.vision import (
+    FIRST_TEMPORARY_ID,
+    Embedding,
+    checked_embeddings,
+    resolve_temporary_ids,
+)
 from exlkit.generation.options import Options
 from exlkit.generation.reply import Reply, StopConditions
 from exlkit.generation.results import Chunk, Metrics
@@ -54,6 +60,7 @@ class DynamicJob(WarnsOfIgnoredAttributes):
         token_healing: bool = False,
         identifier: object = None,
         banned_strings: Sequence[str] | None = None,
+        embeddings: Sequence[Embedding] | None = None,
         **unsupported: Any,
     ) -> None:
         refuse_arguments(unsupported)
@@ -74,8 +81,10 @@ class DynamicJob(WarnsOfIgnoredAttributes):
         self._negative_prompt = None
         if _is_pair(input_ids):
             input_ids, negative_ids = input_ids
-            self._negative_prompt = only_row(negative_ids)
-        self._prompt = only_row(input_ids)
+            self._negative_prompt = _negative_prompt(negative_ids)
+        self._prompt, images = resolve_temporary_ids(
+            only_row(input_ids), checked_embeddings(embeddings)
+        )
         self._outputs = Outputs(return_probs, top_tokens, return_logits)
         self._options = Options(
             stop=list(stop_conditions or ()),
@@ -83,6 +92,7 @@ class DynamicJob(WarnsOfIgnoredAttributes):
             token_healing=token_healing,
             decode_special_tokens=decode_special_tokens,
             seed=seed,
+            images=images,
             ignore_eos=True,
             read_ahead=READ_AHEAD,
         )
@@ -263,6 +273,13 @@ def _is_pair(input_ids: Any) -> bool:
     """Return whether this is a list of two prompts, each with a shape like (1, n)."""
     is_list = isinstance(input_ids, list | tuple)
     return is_list and len(input_ids) == 2 and all(np.ndim(ids) == 2 for ids in input_ids)
+
+
+def _negative_prompt(input_ids: Any) -> list[int]:
+    token_ids = only_row(input_ids)
+    if any(isinstance(token, int) and token >= FIRST_TEMPORARY_ID for token in token_ids):
+        raise RequestError("The second prompt of a pair has an image. Only the first may have one.")
+    return token_ids
 
 
 def _guidance(job: DynamicJob) -> dict[str, Any]:

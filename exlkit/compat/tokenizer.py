@@ -1,5 +1,7 @@
 """exllamav2's tokenizer, over a model's own."""
 
+import re
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -7,6 +9,7 @@ import numpy as np
 
 from exlkit.compat.tensors import Tensor, as_row, as_tensor
 from exlkit.compat.unsupported import refuse_arguments
+from exlkit.compat.vision import Embedding, checked_embeddings
 from exlkit.model import Model
 
 _CACHED_STRINGS = 100
@@ -43,16 +46,20 @@ class Tokenizer:
         add_eos: bool = False,
         encode_special_tokens: bool = False,
         return_offsets: bool = False,
+        embeddings: Sequence[Embedding] | None = None,
         **unsupported: Any,
     ) -> Any:
         """Return the ids of a text with shape (1, n), or of a list of texts with one row each.
 
         Shorter rows are padded on the left. With `return_offsets`, the result is a pair of the ids
-        and each row's negated amount of padding.
+        and each row's negated amount of padding. The alias of each of `embeddings` becomes its ids.
         """
         refuse_arguments(unsupported)
         texts = text if isinstance(text, list) else [text]
-        rows = [self._encode_row(item, add_bos, add_eos, encode_special_tokens) for item in texts]
+        aliases = {embedding.text_alias: embedding for embedding in checked_embeddings(embeddings)}
+        rows = [self._encode_row(item, add_bos, encode_special_tokens, aliases) for item in texts]
+        if add_eos and self.eos_token_id is not None:
+            rows = [[*row, self.eos_token_id] for row in rows]
         width = max(map(len, rows), default=0)
         padded = [[self.pad_token_id] * (width - len(row)) + row for row in rows]
         ids = as_tensor(np.array(padded, np.int64).reshape(len(rows), width))
@@ -103,11 +110,18 @@ class Tokenizer:
         """Return the id of each ordinary token by its text."""
         return self._ids_by_piece
 
-    def _encode_row(self, text: str, add_bos: bool, add_eos: bool, special: bool) -> list[int]:
+    def _encode_row(
+        self, text: str, add_bos: bool, special: bool, aliases: dict[str, Embedding]
+    ) -> list[int]:
+        parts = [text]  # text and aliases in turn
+        if aliases:
+            longest_first = sorted(aliases, key=len, reverse=True)
+            parts = re.split(f"({'|'.join(map(re.escape, longest_first))})", text)
         add_bos = bool(add_bos) and self.bos_token_id is not None
-        ids = self._tokenizer.encode(text, add_bos=add_bos, special_tokens=bool(special))
-        if add_eos and self.eos_token_id is not None:
-            ids.append(self.eos_token_id)
+        ids = self._tokenizer.encode(parts[0], add_bos=add_bos, special_tokens=bool(special))
+        for alias, after in zip(parts[1::2], parts[2::2], strict=True):
+            ids += aliases[alias].get_ids()
+            ids += self._tokenizer.encode(after, add_bos=False, special_tokens=bool(special))
         return ids
 
     def _spelling(self, token_id: int | None) -> str | None:

@@ -8,7 +8,7 @@ from exlkit.model import Model
 from exlkit.util.errors import RequestError, short_repr
 
 _DRAFTING = "Pass ngram_draft or draft_model to exlkit.load."
-_IMAGES = "Give Model.stream a message with an image."
+_IMAGES = "Give a DynamicJob the embeddings that a VisionTower makes."
 _ADVICE = {
     "cache": "exlkit.load makes the cache.",
     "tokenizer": "Use the generator's own, which is generator.tokenizer.",

@@ -184,7 +184,7 @@ def test_misuse_is_named(model):
     generator = DynamicGenerator(model, cache=None, use_ngram_draft=False)
     with pytest.raises(RequestError, match=r"use_ngram_draft.*exlkit\.load"):
         DynamicGenerator(model, use_ngram_draft=True)
-    with pytest.raises(RequestError, match=r"embeddings.*message with an image"):
+    with pytest.raises(RequestError, match=r"embeddings is .*VisionTower"):
         job_for(embeddings=[object()])
     with pytest.raises(RequestError, match="cfg_scale goes with a pair"):
         generator.generate("Yes", 5, gen_settings=Settings(cfg_scale=0.0))
