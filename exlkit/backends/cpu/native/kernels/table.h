@@ -5,7 +5,8 @@
 namespace exlkit {
 namespace {
 constexpr int kStrip = 2 * kLanes;
-constexpr ptrdiff_t kPrefetchDistance = 4096;
+// Wider vectors use up a strip sooner, so they must ask for it further ahead.
+constexpr ptrdiff_t kPrefetchDistance = kLanes == 16 ? 6144 : 4096;
 static_assert(kStrip <= kMaxStrip);
 }  // namespace
 }  // namespace exlkit
