@@ -77,6 +77,29 @@ def test_it_draws_what_numpy_draws():
         assert row.token == in_numpy.finish(in_numpy.prepare(logits)), (seed, options)
 
 
+@pytest.mark.parametrize("top_p", [0.5, 0.95, 0.999])
+def test_top_p_counts_a_long_tail_to_within_its_tolerance(top_p):
+    """The likely tokens come first and in order, so the last quantile draws the nucleus's last.
+
+    A flat tail is the worst case, since the errors of its rough weights are all alike.
+    """
+    head = np.log(0.9995) * np.arange(20_000)
+    for tail_logit in np.arange(-10, -24, -0.05):
+        logits = np.concatenate([head, np.full(130_000, tail_logit)]).astype(np.float32)
+        running = np.exp(logits, dtype=np.float64).cumsum()
+        slack = 0.002 * (1 - top_p)
+        least, most = running.searchsorted(top_p * running[-1] * np.array([1 - slack, 1 + slack]))
+        (token,) = native_sampler()([(logits, 1, 0, top_p, 0, 1)])
+        assert least <= token <= most, tail_logit
+
+
+@pytest.mark.parametrize("value", [np.nan, -np.nan, np.inf])
+def test_one_logit_that_is_not_finite_is_found_wherever_it_stands(value):
+    rows = np.zeros((150, 150), np.float32)
+    np.fill_diagonal(rows, value)
+    assert native_sampler()([(row, 1, 0, 0.9, 0, 0.5) for row in rows]) == [-1] * 150
+
+
 @pytest.mark.parametrize("quantile", [1e-300, 1])
 @pytest.mark.parametrize("top_p", [0.9, 1])
 def test_the_ends_of_the_range_never_draw_a_masked_token(quantile, top_p):

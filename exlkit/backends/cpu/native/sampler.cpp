@@ -3,6 +3,7 @@
 #include "sampler.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -14,7 +15,8 @@
 namespace exlkit {
 namespace {
 
-constexpr int kBlock = 64;
+// A block of logits is eight vectors of eight lanes.
+constexpr int kLanes = 8, kBlock = 8 * kLanes;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 // A token's score is (logit - largest logit) / temperature, and its weight is exp(score). Below
@@ -22,9 +24,12 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLowestScore = -87;
 // Top-p may miscount the total weight by at most this share of what it cuts off anyway.
 constexpr double kNegligible = 0.002;
-// Blocks that score below this are first weighed roughly, with at most this relative error.
-constexpr float kRoughBelow = -12;
+// The largest relative error of rough_exp.
 constexpr double kRoughError = 0.04;
+
+// A block is in band n if its largest score is at most -n, and above -n - 1.
+constexpr int kBands = 1 - int(kLowestScore);
+using BandWeights = std::array<float, kBands>;
 
 template <class To, class From>
 To bit_cast(From value) {
@@ -36,15 +41,36 @@ To bit_cast(From value) {
 // Maps a float's bits to an integer that sorts as the float does, and back again.
 int32_t flip_if_negative(int32_t bits) { return bits ^ ((bits >> 31) & 0x7fffffff); }
 
+float larger(float a, float b) { return a > b ? a : b; }
+
+// Returns the largest logit of a block, and marks in `has_nan` each lane that holds a NaN.
+float largest_in_block(const float* logits, uint32_t* has_nan) {
+    float lanes[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane) {
+        const auto larger_of_pair = [&](int vector) {
+            const float first = logits[vector * kLanes + lane];
+            const float second = logits[(vector + 1) * kLanes + lane];
+            has_nan[lane] |= std::isunordered(first, second) ? ~0u : 0u;
+            return larger(first, second);
+        };
+        lanes[lane] = larger(larger(larger_of_pair(0), larger_of_pair(2)),
+                             larger(larger_of_pair(4), larger_of_pair(6)));
+    }
+    // Compilers vectorise a maximum across lanes only for integers.
+    int32_t key = std::numeric_limits<int32_t>::min();
+    for (const float lane : lanes) key = std::max(key, flip_if_negative(bit_cast<int32_t>(lane)));
+    return bit_cast<float>(flip_if_negative(key));
+}
+
 // Replaces a block of scores by exp(score), to about one part in a million, or by 0 where the score
-// is below `floor`. exp(0) is exactly 1. The work is cut into short loops, since a processor
+// is below kLowestScore. exp(0) is exactly 1. The work is cut into short loops, since a processor
 // overlaps those far better than one long chain of dependent steps.
-void exponentiate(float* values, float floor) {
+void exponentiate(float* values) {
     // Adding 1.5 * 2^23 rounds to a whole number, and leaves that number in the low bits.
     constexpr float kRounder = 12582912.0f;
     float fractions[kBlock], powers_of_two[kBlock];
     for (int i = 0; i < kBlock; ++i) {
-        const uint32_t mask = values[i] >= floor ? ~0u : 0u;
+        const uint32_t mask = values[i] >= kLowestScore ? ~0u : 0u;
         const float exponent = values[i] * 1.44269504f;
         const float rounded = exponent + kRounder;
         fractions[i] = bit_cast<float>(bit_cast<uint32_t>(exponent - (rounded - kRounder)) & mask);
@@ -59,19 +85,27 @@ void exponentiate(float* values, float floor) {
     }
 }
 
-// exp(score) within kRoughError, and right on average, in a quarter of the time. A float's bits are
-// nearly linear in its logarithm.
-float rough_exp(float score) {
+// exp(distance * scale) within kRoughError, and right on average, in a quarter of the time. A
+// float's bits are nearly linear in its logarithm.
+float rough_exp(float distance, float scale) {
     constexpr float kOne = 1 << 23;
-    const float bits = score * (1.44269504f * kOne) + (127 - 0.0575f) * kOne;
-    return bit_cast<float>(int32_t(bits > kOne ? bits : kOne));
+    const float bits = distance * (scale * (1.44269504f * kOne)) + (127 - 0.0575f) * kOne;
+    return bit_cast<float>(int32_t(larger(bits, kOne)));
+}
+
+// Returns the sum of term(i) over the positions i of a block that lie in one lane.
+template <class Term>
+float sum_lane(int lane, const Term& term) {
+    const auto pair = [&](int vector) {
+        return term(vector * kLanes + lane) + term((vector + 4) * kLanes + lane);
+    };
+    return (pair(0) + pair(1)) + (pair(2) + pair(3));
 }
 
 float sum_block(const float* values) {
-    float halves[kBlock / 2], sums[8];
-    for (int i = 0; i < kBlock / 2; ++i) halves[i] = values[i] + values[i + kBlock / 2];
-    for (int i = 0; i < 8; ++i)
-        sums[i] = (halves[i] + halves[i + 8]) + (halves[i + 16] + halves[i + 24]);
+    float sums[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane)
+        sums[lane] = sum_lane(lane, [&](int i) { return values[i]; });
     return ((sums[0] + sums[4]) + (sums[2] + sums[6])) +
            ((sums[1] + sums[5]) + (sums[3] + sums[7]));
 }
@@ -139,23 +173,26 @@ private:
         std::fill_n(last_block_, kBlock, -kInfinity);
         std::copy(logits_ + (blocks_ - 1) * kBlock, logits_ + size_, last_block_);
 
-        // As an unsigned integer, only a negative NaN is above -infinity. A positive NaN sorts
-        // above +infinity, and so becomes the largest logit.
-        uint32_t highest_bits = 0;
-        int32_t row_key = std::numeric_limits<int32_t>::min();
+        uint32_t has_nan[kLanes] = {};
+        largest_ = -kInfinity;
         for (int index = 0; index < blocks_; ++index) {
-            const float* logits = block(index);
-            int32_t key = std::numeric_limits<int32_t>::min();
-            for (int i = 0; i < kBlock; ++i) {
-                const int32_t bits = bit_cast<int32_t>(logits[i]);
-                key = std::max(key, flip_if_negative(bits));
-                highest_bits = std::max(highest_bits, uint32_t(bits));
-            }
-            block_largest_[index] = bit_cast<float>(flip_if_negative(key));
-            row_key = std::max(row_key, key);
+            block_largest_[index] = largest_in_block(block(index), has_nan);
+            largest_ = larger(largest_, block_largest_[index]);
         }
-        largest_ = bit_cast<float>(flip_if_negative(row_key));
-        return std::isfinite(largest_) && highest_bits <= bit_cast<uint32_t>(-kInfinity);
+        return std::isfinite(largest_) && std::count(has_nan, has_nan + kLanes, 0u) == kLanes;
+    }
+
+    // Lists the blocks that reach a score, until the next call. A loop over the list has no branch
+    // to mispredict, so its reads overlap.
+    const std::vector<int>& blocks_reaching(float floor) {
+        listed_blocks_.resize(blocks_);
+        int count = 0;
+        for (int index = 0, end = blocks_; index < end; ++index) {
+            listed_blocks_[count] = index;
+            count += reaches(index, floor) ? 1 : 0;
+        }
+        listed_blocks_.resize(count);
+        return listed_blocks_;
     }
 
     int first_largest() const {
@@ -164,35 +201,25 @@ private:
         return int(std::find(logits_ + index * kBlock, logits_ + size_, largest_) - logits_);
     }
 
-    void weigh_block(int index, float floor, float* weights) const {
+    void weigh_block(int index, float* weights) const {
         const float* logits = block(index);
         const float largest = largest_, scale = inverse_temperature_;
         for (int i = 0; i < kBlock; ++i) weights[i] = (logits[i] - largest) * scale;
-        exponentiate(weights, floor);
+        exponentiate(weights);
     }
 
-    // Returns the total weight of the tokens that score at least `floor`, and notes each block's.
-    double weigh_all(float floor) {
+    // Returns the row's total weight, and notes each block's.
+    double weigh_all() {
         double total = 0;
         for (int index = 0; index < blocks_; ++index) {
             block_weights_[index] = 0;
-            if (!reaches(index, floor)) continue;
+            if (!reaches(index, kLowestScore)) continue;
             float weights[kBlock];
-            weigh_block(index, floor, weights);
+            weigh_block(index, weights);
             block_weights_[index] = sum_block(weights);
             total += block_weights_[index];
         }
         return total;
-    }
-
-    bool fewer_reach(float floor, int limit) const {
-        int count = 0;
-        for (int index = 0; index < blocks_ && count < limit; ++index) {
-            if (!reaches(index, floor)) continue;
-            const float* logits = block(index);
-            for (int i = 0; i < kBlock; ++i) count += score_of(logits[i]) >= floor ? 1 : 0;
-        }
-        return count < limit;
     }
 
     // Makes candidates of the tokens that score at least `floor`, in the order of their ids.
@@ -200,8 +227,7 @@ private:
         floor = floor > kLowestScore ? floor : kLowestScore;
         int* ids = ids_.data();
         int count = 0;
-        for (int index = 0; index < blocks_; ++index) {
-            if (!reaches(index, floor)) continue;
+        for (const int index : blocks_reaching(floor)) {
             const float* logits = block(index);
             uint8_t passes[kBlock];
             for (int i = 0; i < kBlock; ++i) passes[i] = score_of(logits[i]) >= floor ? 1 : 0;
@@ -224,8 +250,7 @@ private:
         float* weights = weights_.data();
         for (int index = 0; index < count_; ++index)
             weights[index] = score_of(logits_[ids_[index]]);
-        for (int first = 0; first < count_; first += kBlock)
-            exponentiate(weights + first, kLowestScore);
+        for (int first = 0; first < count_; first += kBlock) exponentiate(weights + first);
     }
 
     // Makes candidates of the k largest logits, largest first. Of equal ones the lower ids stay.
@@ -248,30 +273,48 @@ private:
         weigh_candidates();
     }
 
-    // Returns the row's total weight, as exactly as top-p needs it.
+    // Returns the row's total weight, as exactly as top-p needs it. All blocks are weighed roughly,
+    // and then the likeliest exactly, until the error of the rest is within the tolerance.
     double total_weight(double top_p) {
         const double tolerance = kNegligible * (1 - top_p);
-        // The far tail is left out where that saves most of the work.
-        const float tail = std::max(float(std::log(tolerance / size_)), kLowestScore);
-        if (fewer_reach(tail, size_ / 8)) return weigh_all(tail);
+        // A tenth of the tolerance goes to leaving the far tail out.
+        const float tail = std::max(float(std::log(0.1 * tolerance / size_)), kLowestScore);
+        const BandWeights rough = weigh_bands_roughly(tail);
+        const double least_total = sum_of(rough.data(), kBands) / (1 + kRoughError);
+        const double rough_limit = 0.9 * tolerance * least_total / kRoughError;
 
-        double exact = 0;
-        float rough[kBlock] = {};
+        double rough_weight = 0;
+        int exact_bands = kBands;
+        while (exact_bands > 1 && rough_weight + rough[exact_bands - 1] <= rough_limit)
+            rough_weight += rough[--exact_bands];
+        return rough_weight + weigh_bands_exactly(exact_bands);
+    }
+
+    BandWeights weigh_bands_roughly(float floor) {
+        float lanes[kBands][kLanes] = {};
         const float largest = largest_, scale = inverse_temperature_;
-        for (int index = 0; index < blocks_; ++index) {
-            if (reaches(index, kRoughBelow)) {
-                float weights[kBlock];
-                weigh_block(index, kLowestScore, weights);
-                exact += sum_block(weights);
-            } else {
-                const float* logits = block(index);
-                for (int i = 0; i < kBlock; ++i)
-                    rough[i] += rough_exp((logits[i] - largest) * scale);
-            }
+        for (const int index : blocks_reaching(floor)) {
+            const float* logits = block(index);
+            const auto weight = [&](int i) { return rough_exp(logits[i] - largest, scale); };
+            float* sums = lanes[int(-score_of(block_largest_[index]))];
+            for (int lane = 0; lane < kLanes; ++lane) sums[lane] += sum_lane(lane, weight);
         }
-        const double estimate = sum_block(rough);
-        return kRoughError * estimate <= tolerance * exact ? exact + estimate
-                                                           : weigh_all(kLowestScore);
+        BandWeights bands;
+        for (int band = 0; band < kBands; ++band) bands[band] = float(sum_of(lanes[band], kLanes));
+        return bands;
+    }
+
+    // Returns the total weight of the blocks in the first `bands` bands.
+    double weigh_bands_exactly(int bands) {
+        double lanes[kLanes] = {};
+        const float floor = std::nextafter(-float(bands), 0.0f);
+        for (const int index : blocks_reaching(floor)) {
+            float weights[kBlock];
+            weigh_block(index, weights);
+            for (int lane = 0; lane < kLanes; ++lane)
+                lanes[lane] += sum_lane(lane, [&](int i) { return weights[i]; });
+        }
+        return std::accumulate(lanes, lanes + kLanes, 0.0);
     }
 
     void gather_nucleus(double top_p) {
@@ -318,10 +361,10 @@ private:
 
     // Draws a block, and then a token within it.
     int draw_from_all(double quantile) {
-        double point = quantile * weigh_all(kLowestScore);
+        double point = quantile * weigh_all();
         const int index = locate(block_weights_.data(), blocks_, point);
         float weights[kBlock];
-        weigh_block(index, kLowestScore, weights);
+        weigh_block(index, weights);
         return index * kBlock + locate(weights, kBlock, point);
     }
 
@@ -333,6 +376,7 @@ private:
     float last_block_[kBlock] = {};  // a copy, padded with -infinity
     std::vector<float> block_largest_;
     std::vector<float> block_weights_;
+    std::vector<int> listed_blocks_;
 
     // The candidates are the first count_ ids and weights.
     int count_ = 0;
