@@ -32,6 +32,7 @@ struct Norm {
 struct KernelTable {
     const char* name;
     int strip_width;
+    int banks;  // of a quantised matrix
 
     // Fills one row of the batch. The scratch holds quantize_scratch(layout) floats.
     void (*quantize_row)(const InputLayout&, const float* input, const ActivationBatch&, int row,

@@ -1,7 +1,7 @@
 // How weights and activations lie in memory.
 //
-// A matrix is cut into strips of outputs, and a strip is one sequential read. A strip is two
-// vectors wide, so its width W is 16 or 32, depending on the instruction set.
+// A matrix is cut into strips of outputs. A strip is two vectors wide, so its width W is 16 or 32,
+// depending on the instruction set.
 //
 //   float strip      [input][W outputs], in the checkpoint's own type
 //   quantised strip  for each group: a header, then its blocks of 32 inputs
@@ -12,6 +12,11 @@
 // block's inputs j, j + 4, ..., j + 28. So a shift and a mask of a plane give a "quad", four
 // neighbouring inputs for each output, which is what a byte dot-product instruction takes. Every
 // width is stored at its own size.
+//
+// Some processors read memory much faster from several places at once. A quantised matrix is
+// therefore stored as one or more banks, to which the segments of a strip are dealt in turn. A bank
+// holds its share of the first strip, then of the second, and so on. Going through the strips in
+// order thus reads all banks side by side, and each of them sequentially.
 #pragma once
 
 #include <cstdint>
@@ -46,10 +51,17 @@ struct InputLayout {
     }
 };
 
+// Where something of every strip lies in a matrix's data.
+struct Place {
+    uint32_t offset, stride;  // in bytes: in the first strip, and from each strip to the next
+
+    size_t in_strip(int strip) const { return offset + size_t(strip) * stride; }
+};
+
 // A group, or a part of a long one: the blocks that are unpacked and scaled together.
 struct Segment {
     int bits, blocks;
-    uint32_t header, codes;  // byte offsets within any strip
+    Place header, codes;
 };
 
 // Consecutive segments of one width.
@@ -80,7 +92,7 @@ struct Matrix {
     std::vector<SegmentRun> runs;
 
     int strips() const { return ceil_div(outputs, strip_width); }
-    uint8_t* strip(int index) const { return data.get() + index * strip_bytes; }
+    uint8_t* float_strip(int index) const { return data.get() + index * strip_bytes; }
     int header_bytes() const { return strip_width * (symmetric ? 2 : 3); }
     int plane_bytes() const { return 4 * strip_width; }
 };

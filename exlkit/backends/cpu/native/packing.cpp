@@ -1,5 +1,7 @@
 #include "packing.h"
 
+#include <numeric>
+
 #include "require.h"
 
 namespace exlkit {
@@ -22,10 +24,8 @@ Matrix sized(const Runtime& runtime, Storage storage, int outputs, int inputs) {
     return matrix;
 }
 
-// Makes room for a group at the end of each strip.
+// Adds a group's segments to the end of each strip. They have no places yet.
 void append_group(Matrix& matrix, InputLayout& layout, int bits, int blocks) {
-    const uint32_t header = uint32_t(matrix.strip_bytes);
-    matrix.strip_bytes += matrix.header_bytes();
     for (int left = blocks; left > 0; left -= kMaxSegmentBlocks) {
         const int segment = int(matrix.segments.size()), count = std::min(left, kMaxSegmentBlocks);
         const int first_block = segment == 0 ? 0 : layout.blocks();
@@ -33,11 +33,9 @@ void append_group(Matrix& matrix, InputLayout& layout, int bits, int blocks) {
             matrix.runs.push_back({bits, segment, segment, first_block});
         }
         ++matrix.runs.back().end_segment;
-        matrix.segments.push_back({bits, count, header, uint32_t(matrix.strip_bytes)});
-        matrix.strip_bytes += count * bits * matrix.plane_bytes();
+        matrix.segments.push_back({bits, count, {}, {}});
         layout.segment_ends.push_back(first_block + count);
     }
-    require(matrix.strip_bytes < 1u << 31, "a matrix has too many groups");
     for (size_t position = layout.sources.size(); position % kBlock != 0; ++position) {
         layout.padding.push_back(int32_t(position));
         layout.sources.push_back(0);
@@ -51,7 +49,41 @@ bool is_in_order(const InputLayout& layout) {
     return layout.padding.empty();
 }
 
-void allocate_strips(Runtime& runtime, Matrix& matrix, InputLayout layout) {
+// Deals the segments out to the banks. A group's header stands just before its first segment.
+void place_segments(Matrix& matrix, const std::vector<int>& segment_groups, int banks) {
+    std::vector<Segment>& segments = matrix.segments;
+    const auto opens_group = [&](size_t index) {
+        return index == 0 || segment_groups[index] != segment_groups[index - 1];
+    };
+    const auto header_bytes = [&](size_t index) {
+        return opens_group(index) ? matrix.header_bytes() : 0;
+    };
+    const auto code_bytes = [&](size_t index) {
+        return segments[index].blocks * segments[index].bits * matrix.plane_bytes();
+    };
+    for (int bank = 0; bank < banks; ++bank) {
+        size_t stride = 0;
+        for (size_t index = bank; index < segments.size(); index += banks)
+            stride += header_bytes(index) + code_bytes(index);
+        size_t offset = matrix.strip_bytes * matrix.strips();
+        matrix.strip_bytes += stride;
+        require(matrix.strip_bytes * matrix.strips() <= UINT32_MAX,
+                "a quantised matrix must be smaller than 4 GiB");
+        for (size_t index = bank; index < segments.size(); index += banks) {
+            segments[index].header = {uint32_t(offset), uint32_t(stride)};
+            offset += header_bytes(index);
+            segments[index].codes = {uint32_t(offset), uint32_t(stride)};
+            offset += code_bytes(index);
+        }
+    }
+    for (size_t index = 0; index < segments.size(); ++index) {
+        if (!opens_group(index)) segments[index].header = segments[index - 1].header;
+    }
+}
+
+void allocate_strips(Runtime& runtime, Matrix& matrix, InputLayout layout,
+                     const std::vector<int>& segment_groups) {
+    place_segments(matrix, segment_groups, runtime.kernels.banks);
     if (is_in_order(layout)) layout.sources = {};
     matrix.layout = runtime.share_layout(std::move(layout));
     matrix.data = runtime.arena.take(matrix.strip_bytes * matrix.strips());
@@ -108,14 +140,14 @@ void pack_segment(const QuantizedSource& source, const int64_t* offsets, int gro
                   const Segment& segment, int column, const Matrix& matrix) {
     const int columns = std::min(kColumns, matrix.outputs - column);
     const int lane = column % matrix.strip_width;
-    uint8_t* strip = matrix.strip(column / matrix.strip_width);
-    uint8_t* codes = strip + segment.codes + 4 * lane;
+    const int strip = column / matrix.strip_width;
+    uint8_t* codes = matrix.data.get() + segment.codes.in_strip(strip) + 4 * lane;
     for (int block = 0; block < segment.blocks; ++block) {
         pack_block(source, offsets + block * kBlock, segment.bits, column, columns, codes,
                    matrix.plane_bytes());
         codes += segment.bits * matrix.plane_bytes();
     }
-    uint8_t* scales = strip + segment.header;
+    uint8_t* scales = matrix.data.get() + segment.header.in_strip(strip);
     uint8_t* zeros = scales + matrix.strip_width * sizeof(Half);
     const size_t first = size_t(group) * source.columns + column;
     std::memcpy(scales + lane * sizeof(Half), source.scales + first, columns * sizeof(Half));
@@ -181,7 +213,7 @@ Matrix pack_quantized(Runtime& runtime, const QuantizedSource& source, int outpu
         segment_groups.resize(matrix.segments.size(), group);
     }
     require(position == source.positions, "the groups must add up to the inputs");
-    allocate_strips(runtime, matrix, std::move(layout));
+    allocate_strips(runtime, matrix, std::move(layout), segment_groups);
 
     runtime.pool.run(ceil_div(outputs, kColumnsPerTask), [&](int task, int) {
         const int end = std::min(outputs, (task + 1) * kColumnsPerTask);
@@ -206,7 +238,7 @@ Matrix pack_floats(Runtime& runtime, const FloatSource& source) {
         matrix.strip_bytes = sizeof(T) * width * source.inputs;
         matrix.data = runtime.arena.take(matrix.strip_bytes * matrix.strips());
         runtime.pool.run(matrix.strips(), [&](int strip, int) {
-            T* target = reinterpret_cast<T*>(matrix.strip(strip));
+            T* target = reinterpret_cast<T*>(matrix.float_strip(strip));
             const T* first = values + size_t(strip) * width * source.inputs;
             const int columns = std::min(width, source.outputs - strip * width);
             for (int start = 0; start < source.inputs; start += kBlock) {
@@ -230,7 +262,9 @@ Matrix pack_floats_as_int8(Runtime& runtime, const FloatSource& source) {
             layout.sources.push_back(input);
         append_group(matrix, layout, 8, 1);
     }
-    allocate_strips(runtime, matrix, std::move(layout));
+    std::vector<int> segment_groups(blocks);
+    std::iota(segment_groups.begin(), segment_groups.end(), 0);
+    allocate_strips(runtime, matrix, std::move(layout), segment_groups);
     const int width = matrix.strip_width;
     with_values(source, [&](const auto* values) {
         runtime.pool.run(matrix.strips(), [&](int strip, int) {
@@ -239,7 +273,7 @@ Matrix pack_floats_as_int8(Runtime& runtime, const FloatSource& source) {
                 for (int block = 0; block < blocks; ++block) {
                     round_group(row + block * kBlock,
                                 std::min(kBlock, source.inputs - block * kBlock), n, matrix,
-                                matrix.strip(strip) + matrix.segments[block].header);
+                                matrix.data.get() + matrix.segments[block].header.in_strip(strip));
                 }
             }
         });

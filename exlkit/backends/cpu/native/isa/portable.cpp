@@ -11,6 +11,8 @@ constexpr int kLanes = 8;
 // vectors wide.
 constexpr int kFloatTileRows = 4;
 constexpr int kIntegerTileRows = 1;
+// How many places a product reads a quantised matrix from at once. See matrix.h.
+constexpr int kBanks = 1;
 // Whether `products` reads the codes as signed bytes. The activations are always signed.
 constexpr bool kSignedCodes = true;
 // Whether a Partial holds sums of two products as int16, and so must be widened before it is full.

@@ -80,7 +80,7 @@ EXLKIT_NOINLINE void multiply_strip(const FloatStrip<T>& strip, const InputRows&
 template <class T>
 EXLKIT_INLINE void add_strip_of(const Matrix& matrix, int index, InputRows input, int rows,
                                 float* sums) {
-    const T* values = reinterpret_cast<const T*>(matrix.strip(index));
+    const T* values = reinterpret_cast<const T*>(matrix.float_strip(index));
     multiply_strip<T>({values, matrix.inputs, kPrefetchDistance}, input, rows, {sums, kStrip},
                       true);
 }

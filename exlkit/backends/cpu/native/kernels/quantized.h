@@ -48,7 +48,7 @@ struct PackedCodes {
         // Each cache line prefetches one other when it is first read. A burst of them would stall.
         const bool opens_plane = shift < Bits && digit == 0;
         const bool starts_line = half * sizeof(Bytes) % kCacheLine == 0;
-        if (opens_plane && starts_line) prefetch(first, kPrefetchDistance);
+        if (opens_plane && starts_line) prefetch(first, kBankPrefetchDistance);
         if constexpr (SummingFor<Bits>::kDigits == 2) {
             return digit == 0 ? field<0, 15>(bytes) : field<4, 15>(bytes);
         } else if constexpr (Bits == 8) {
@@ -212,23 +212,26 @@ EXLKIT_NOINLINE void add_unpacked(Bytes* unpacked, int blocks, const Header& hea
 
 // A run of segments within one strip. It is passed by reference, since a copy on the stack stalls.
 struct StripRun {
-    const uint8_t* strip;
+    const uint8_t* data;
+    int strip;
     const Segment *first, *end;
     bool symmetric;
+
+    EXLKIT_INLINE const uint8_t* at(Place place) const { return data + place.in_strip(strip); }
 };
 
 EXLKIT_INLINE void prefetch_header(const uint8_t* header) {
     for (int line = 0; line < 3 * kStrip; line += kCacheLine)
-        prefetch(header, kPrefetchDistance + line);
+        prefetch(header, kBankPrefetchDistance + line);
 }
 
 // Adds the products of rows that make exactly one tile.
 template <int Bits, int TileRows>
 EXLKIT_NOINLINE void add_one_tile(const StripRun& run, const ActivationBlock* x, float* sums) {
     for (const Segment* segment = run.first; segment != run.end; ++segment) {
-        prefetch_header(run.strip + segment->header);
-        const Header header = read_header<Bits>(run.strip + segment->header, run.symmetric);
-        const PackedCodes<Bits> codes{run.strip + segment->codes};
+        prefetch_header(run.at(segment->header));
+        const Header header = read_header<Bits>(run.at(segment->header), run.symmetric);
+        const PackedCodes<Bits> codes{run.at(segment->codes)};
         add_tile<SummingFor<Bits>, TileRows>(codes, segment->blocks, header, x, TileRows, sums);
         x += segment->blocks * TileRows;
     }
@@ -242,10 +245,10 @@ EXLKIT_NOINLINE void add_many_tiles(const StripRun& run, const ActivationBlock* 
     constexpr int kFirstRows = Sum::kTileRows;
     alignas(kCacheLine) Bytes unpacked[kMaxSegmentBlocks * UnpackedCodes<Sum::kDigits>::kVectors];
     for (const Segment* segment = run.first; segment != run.end; ++segment) {
-        prefetch_header(run.strip + segment->header);
-        const Header header = read_header<Bits>(run.strip + segment->header, run.symmetric);
+        prefetch_header(run.at(segment->header));
+        const Header header = read_header<Bits>(run.at(segment->header), run.symmetric);
         const int blocks = segment->blocks;
-        const UnpackingCodes<Bits> codes{{run.strip + segment->codes}, {unpacked}};
+        const UnpackingCodes<Bits> codes{{run.at(segment->codes)}, {unpacked}};
         add_tile<Sum, kFirstRows>(codes, blocks, header, x, rows, sums);
         add_unpacked<Sum>(unpacked, blocks, header, x + kFirstRows, rows, rows - kFirstRows,
                           sums + kFirstRows * kStrip);
@@ -269,22 +272,21 @@ constexpr decltype(&add_rows<4>) kByWidth[] = {nullptr,     nullptr,     add_row
                                                add_rows<6>, nullptr,     add_rows<8>};
 
 // A residue is a segment of one block, for one row.
-EXLKIT_INLINE void add_residue(const Matrix& matrix, const uint8_t* strip, const Residue& residue,
+EXLKIT_INLINE void add_residue(const Matrix& matrix, int strip, const Residue& residue,
                                float* sums) {
     Segment segment = matrix.segments[residue.segment];
-    segment.codes += residue.block * segment.bits * kPlaneBytes;
+    segment.codes.offset += residue.block * segment.bits * kPlaneBytes;
     segment.blocks = 1;
-    const StripRun run{strip, &segment, &segment + 1, matrix.symmetric};
+    const StripRun run{matrix.data.get(), strip, &segment, &segment + 1, matrix.symmetric};
     kByWidth[segment.bits](run, &residue.values, 1, sums);
 }
 
-void add_quantized_strip(const Matrix& matrix, int index, const ActivationBatch& batch,
+void add_quantized_strip(const Matrix& matrix, int strip, const ActivationBatch& batch,
                          float* sums) {
-    const uint8_t* strip = matrix.strip(index);
     const Segment* segments = matrix.segments.data();
     for (const SegmentRun& run : matrix.runs) {
-        const StripRun part{strip, segments + run.first_segment, segments + run.end_segment,
-                            matrix.symmetric};
+        const StripRun part{matrix.data.get(), strip, segments + run.first_segment,
+                            segments + run.end_segment, matrix.symmetric};
         const ActivationBlock* x = batch.blocks + size_t(run.first_block) * batch.rows;
         kByWidth[run.bits](part, x, batch.rows, sums);
     }

@@ -7,6 +7,8 @@ namespace {
 constexpr int kStrip = 2 * kLanes;
 // Wider vectors use up a strip sooner, so they must ask for it further ahead.
 constexpr ptrdiff_t kPrefetchDistance = kLanes == 16 ? 6144 : 4096;
+// Several banks keep the processor's own prefetcher busy, which prefetches from far ahead hinder.
+constexpr ptrdiff_t kBankPrefetchDistance = kBanks == 1 ? kPrefetchDistance : 1024;
 static_assert(kStrip <= kMaxStrip);
 }  // namespace
 }  // namespace exlkit
@@ -22,9 +24,10 @@ static_assert(kStrip <= kMaxStrip);
 
 namespace exlkit {
 namespace {
-constexpr KernelTable kTable = {kName,           kStrip,      quantize_row,   add_quantized_strip,
-                                add_float_strip, write_strip, store_position, attend,
-                                merge_parts,     rotate,      normalize,      activate,
-                                soft_cap,        add_scaled,  read_through};
+constexpr KernelTable kTable = {
+    kName,           kStrip,      kBanks,         quantize_row, add_quantized_strip,
+    add_float_strip, write_strip, store_position, attend,       merge_parts,
+    rotate,          normalize,   activate,       soft_cap,     add_scaled,
+    read_through};
 }
 }  // namespace exlkit
