@@ -15,11 +15,11 @@ _BUFFER_BYTES = 1 << 30
 
 
 def measure_bandwidth(threads: int | None, size: int = _BUFFER_BYTES) -> float:
-    """Return the bytes a second of a plain read by all threads, in the best of four passes.
+    """Return the bytes a second of a plain read by all threads, in the best of four ways.
 
-    Two of the passes prefetch and two do not.
+    A thread reads from one place at a time or from four, with prefetches or without.
     """
-    return max(start_runtime(threads).measure_bandwidth(size, 4))
+    return max(start_runtime(threads).measure_bandwidth(size))
 
 
 def describe_hardware() -> dict[str, Any]:

@@ -219,8 +219,8 @@ PYBIND11_MODULE(_native, module) {
         .def("start_trace",
              [](Runtime& runtime) { exclusively(runtime, [&] { runtime.start_trace(); }); })
         .def("stop_trace", stop_trace)
-        .def("measure_bandwidth", [](Runtime& runtime, size_t size, int passes) {
-            return exclusively(runtime, [&] { return runtime.measure_bandwidth(size, passes); });
+        .def("measure_bandwidth", [](Runtime& runtime, size_t size) {
+            return exclusively(runtime, [&] { return runtime.measure_bandwidth(size); });
         });
 
     py::class_<Program>(module, "Program")

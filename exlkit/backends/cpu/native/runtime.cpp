@@ -55,7 +55,7 @@ std::vector<Stage> Runtime::stop_trace() {
     return std::exchange(trace_, {});
 }
 
-std::vector<double> Runtime::measure_bandwidth(size_t size, int passes) {
+std::vector<double> Runtime::measure_bandwidth(size_t size) {
     constexpr size_t kPiece = 1 << 20;
     require(size >= kPiece && size <= kPiece << 16, "the buffer must be from 1 MiB to 64 GiB");
     const int pieces = int(size / kPiece);
@@ -66,14 +66,16 @@ std::vector<double> Runtime::measure_bandwidth(size_t size, int passes) {
     });
     std::atomic<uint32_t> seen{0};
     std::vector<double> rates;
-    for (int pass = 0; pass < passes; ++pass) {
-        const bool prefetches = pass % 2 == 1;
-        const auto start = std::chrono::steady_clock::now();
-        pool.run(pieces, [&](int piece, int) {
-            seen |= kernels.read_through(buffer.get() + piece * kPiece, kPiece, prefetches);
-        });
-        const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
-        rates.push_back(double(pieces * kPiece) / seconds.count());
+    for (const int parts : {1, 4}) {
+        for (const bool prefetches : {false, true}) {
+            const auto start = std::chrono::steady_clock::now();
+            pool.run(pieces, [&](int piece, int) {
+                const uint8_t* data = buffer.get() + piece * kPiece;
+                seen |= kernels.read_through(data, kPiece, parts, prefetches);
+            });
+            const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
+            rates.push_back(double(pieces * kPiece) / seconds.count());
+        }
     }
     return rates;
 }

@@ -77,9 +77,9 @@ public:
     void start_trace() { is_tracing_ = true; }
     std::vector<Stage> stop_trace();
 
-    // Bytes a second, for each of `passes` reads of a buffer by all threads. Every second pass
-    // prefetches, which makes the read faster on some processors and slower on others.
-    std::vector<double> measure_bandwidth(size_t size, int passes);
+    // Bytes a second, for four reads of a buffer by all threads: from one place at a time and from
+    // four, each without prefetches and with them. Which is the fastest depends on the processor.
+    std::vector<double> measure_bandwidth(size_t size);
 
     const KernelTable& kernels;
     ThreadPool pool;
