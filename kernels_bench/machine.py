@@ -1,5 +1,6 @@
 """Describes the machine and the software that a result was measured on."""
 
+import functools
 import os
 import platform
 import re
@@ -8,10 +9,14 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from exlkit.backends.cpu.machine import start_runtime
 
 # This is several times the size of the largest caches, so that the read comes from memory.
 _BUFFER_BYTES = 1 << 30
+_CACHE_LINE = 64
 
 
 def measure_bandwidth(threads: int | None, size: int = _BUFFER_BYTES) -> float:
@@ -19,7 +24,20 @@ def measure_bandwidth(threads: int | None, size: int = _BUFFER_BYTES) -> float:
 
     A thread reads from one place at a time or from four, with prefetches or without.
     """
-    return max(start_runtime(threads).measure_bandwidth(size))
+    return max(start_runtime(threads).measure_bandwidth(_buffer(size)))
+
+
+@functools.cache
+def _buffer(size: int) -> NDArray[np.uint8]:
+    """Return memory to read, which starts on a cache line.
+
+    It is never freed. A virtual machine may hand freed memory back to its host some seconds later,
+    which would stall whichever side is being timed by then.
+    """
+    # Unwritten pages would all be one shared page of zeros, read from the cache.
+    padded = np.ones(size + _CACHE_LINE, np.uint8)
+    start = -padded.ctypes.data % _CACHE_LINE
+    return padded[start : start + size]
 
 
 def describe_hardware() -> dict[str, Any]:

@@ -54,7 +54,7 @@ class Runtime:
         """Pack [outputs, inputs] of float32, float16, or bfloat16 held as uint16."""
     def multiply(self, matrix: Matrix, rows: NDArray[np.float32], /) -> NDArray[np.float32]:
         """Return rows @ matrix.T + bias."""
-    def measure_bandwidth(self, size: int, /) -> list[float]:
+    def measure_bandwidth(self, buffer: NDArray[np.uint8], /) -> list[float]:
         """Return the bytes a second of each of four ways for all threads to read a buffer."""
     def start_trace(self) -> None:
         """Start to record the stages of work that programs give the threads."""

@@ -219,8 +219,11 @@ PYBIND11_MODULE(_native, module) {
         .def("start_trace",
              [](Runtime& runtime) { exclusively(runtime, [&] { runtime.start_trace(); }); })
         .def("stop_trace", stop_trace)
-        .def("measure_bandwidth", [](Runtime& runtime, size_t size) {
-            return exclusively(runtime, [&] { return runtime.measure_bandwidth(size); });
+        .def("measure_bandwidth", [](Runtime& runtime, const Array<uint8_t>& buffer) {
+            const uint8_t* data = buffer.data();
+            const size_t size = buffer.size();
+
+            return exclusively(runtime, [&] { return runtime.measure_bandwidth(data, size); });
         });
 
     py::class_<Program>(module, "Program")

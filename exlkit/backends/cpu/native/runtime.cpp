@@ -55,23 +55,17 @@ std::vector<Stage> Runtime::stop_trace() {
     return std::exchange(trace_, {});
 }
 
-std::vector<double> Runtime::measure_bandwidth(size_t size) {
+std::vector<double> Runtime::measure_bandwidth(const uint8_t* buffer, size_t size) {
     constexpr size_t kPiece = 1 << 20;
     require(size >= kPiece && size <= kPiece << 16, "the buffer must be from 1 MiB to 64 GiB");
     const int pieces = int(size / kPiece);
-    const Memory buffer = allocate(pieces * kPiece);
-    // Unwritten pages would all be one shared page of zeros, read from the cache.
-    pool.run(pieces, [&](int piece, int) {
-        std::memset(buffer.get() + piece * kPiece, piece | 1, kPiece);
-    });
     std::atomic<uint32_t> seen{0};
     std::vector<double> rates;
     for (const int parts : {1, 4}) {
         for (const bool prefetches : {false, true}) {
             const auto start = std::chrono::steady_clock::now();
             pool.run(pieces, [&](int piece, int) {
-                const uint8_t* data = buffer.get() + piece * kPiece;
-                seen |= kernels.read_through(data, kPiece, parts, prefetches);
+                seen |= kernels.read_through(buffer + piece * kPiece, kPiece, parts, prefetches);
             });
             const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
             rates.push_back(double(pieces * kPiece) / seconds.count());

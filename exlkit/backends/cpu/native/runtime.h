@@ -79,7 +79,7 @@ public:
 
     // Bytes a second, for four reads of a buffer by all threads: from one place at a time and from
     // four, each without prefetches and with them. Which is the fastest depends on the processor.
-    std::vector<double> measure_bandwidth(size_t size);
+    std::vector<double> measure_bandwidth(const uint8_t* buffer, size_t size);
 
     const KernelTable& kernels;
     ThreadPool pool;
