@@ -222,7 +222,6 @@ PYBIND11_MODULE(_native, module) {
         .def("measure_bandwidth", [](Runtime& runtime, const Array<uint8_t>& buffer) {
             const uint8_t* data = buffer.data();
             const size_t size = buffer.size();
-
             return exclusively(runtime, [&] { return runtime.measure_bandwidth(data, size); });
         });
 

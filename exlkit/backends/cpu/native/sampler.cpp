@@ -85,11 +85,11 @@ void exponentiate(float* values) {
     }
 }
 
-// exp(distance * scale) within kRoughError, and right on average, in a quarter of the time. A
-// float's bits are nearly linear in its logarithm.
-float rough_exp(float distance, float scale) {
+// exp(value * scale) within kRoughError, and right on average, in a quarter of the time. A float's
+// bits are nearly linear in its logarithm.
+float rough_exp(float value, float scale) {
     constexpr float kOne = 1 << 23;
-    const float bits = distance * (scale * (1.44269504f * kOne)) + (127 - 0.0575f) * kOne;
+    const float bits = value * (scale * (1.44269504f * kOne)) + (127 - 0.0575f) * kOne;
     return bit_cast<float>(int32_t(larger(bits, kOne)));
 }
 
@@ -290,6 +290,7 @@ private:
         return rough_weight + weigh_bands_exactly(exact_bands);
     }
 
+    // Returns each band's rough weight, counting only the blocks that reach `floor`.
     BandWeights weigh_bands_roughly(float floor) {
         float lanes[kBands][kLanes] = {};
         const float largest = largest_, scale = inverse_temperature_;

@@ -7,7 +7,7 @@ namespace {
 constexpr int kStrip = 2 * kLanes;
 // Wider vectors use up a strip sooner, so they must ask for it further ahead.
 constexpr ptrdiff_t kPrefetchDistance = kLanes == 16 ? 6144 : 4096;
-// Several banks keep the processor's own prefetcher busy, which prefetches from far ahead hinder.
+// Several banks are each read more slowly than one would be, and so want a shorter distance.
 constexpr ptrdiff_t kBankPrefetchDistance = kBanks == 1 ? kPrefetchDistance : 1024;
 static_assert(kStrip <= kMaxStrip);
 }  // namespace
