@@ -8,6 +8,7 @@
 // Everything that kernels/ uses is included here, before any instruction set is switched on.
 // Otherwise the linker might keep an AVX2 copy of an inline function for all callers.
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <cstring>
 #include <limits>

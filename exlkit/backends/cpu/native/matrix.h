@@ -64,7 +64,7 @@ struct Segment {
     Place header, codes;
 };
 
-// Consecutive segments of one width.
+// Consecutive segments of one width, which are all single blocks or all longer.
 struct SegmentRun {
     int bits, first_segment, end_segment, first_block;
 };

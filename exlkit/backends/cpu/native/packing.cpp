@@ -24,17 +24,22 @@ Matrix sized(const Runtime& runtime, Storage storage, int outputs, int inputs) {
     return matrix;
 }
 
+bool can_share_run(const Segment& a, const Segment& b) {
+    return a.bits == b.bits && (a.blocks == 1) == (b.blocks == 1);
+}
+
 // Adds a group's segments to the end of each strip. They have no places yet.
 void append_group(Matrix& matrix, InputLayout& layout, int bits, int blocks) {
     for (int left = blocks; left > 0; left -= kMaxSegmentBlocks) {
-        const int segment = int(matrix.segments.size()), count = std::min(left, kMaxSegmentBlocks);
-        const int first_block = segment == 0 ? 0 : layout.blocks();
-        if (segment == 0 || matrix.runs.back().bits != bits) {
-            matrix.runs.push_back({bits, segment, segment, first_block});
+        const Segment segment{bits, std::min(left, kMaxSegmentBlocks), {}, {}};
+        const int index = int(matrix.segments.size());
+        const int first_block = index == 0 ? 0 : layout.blocks();
+        if (index == 0 || !can_share_run(matrix.segments.back(), segment)) {
+            matrix.runs.push_back({bits, index, index, first_block});
         }
         ++matrix.runs.back().end_segment;
-        matrix.segments.push_back({bits, count, {}, {}});
-        layout.segment_ends.push_back(first_block + count);
+        matrix.segments.push_back(segment);
+        layout.segment_ends.push_back(first_block + segment.blocks);
     }
     for (size_t position = layout.sources.size(); position % kBlock != 0; ++position) {
         layout.padding.push_back(int32_t(position));

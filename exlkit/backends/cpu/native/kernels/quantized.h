@@ -13,6 +13,10 @@ namespace {
 
 constexpr int kPlaneBytes = 4 * kStrip;
 
+// Makes the compiler read memory afresh. It would otherwise hold on to a whole block of codes,
+// which is more than the registers can take. This costs no instruction.
+EXLKIT_INLINE void forget_memory() { std::atomic_signal_fence(std::memory_order_seq_cst); }
+
 // How the products of a block are summed without overflow. A code is multiplied as `Digits`
 // separate parts, and a Partial is widened to int32 after every `Quads` quads.
 template <int Digits, int Quads>
@@ -203,11 +207,12 @@ EXLKIT_INLINE void add_tiles(Bytes* unpacked, int blocks, const Header& header,
         add_tiles<Sum, TileRows / 2>(unpacked, blocks, header, x, stride, rows, sums);
 }
 
-// Widths that are summed alike share this function.
+// Adds the rows that do not fill a tile. Widths that are summed alike share this function.
 template <class Sum>
-EXLKIT_NOINLINE void add_unpacked(Bytes* unpacked, int blocks, const Header& header,
-                                  const ActivationBlock* x, size_t stride, int rows, float* sums) {
-    add_tiles<Sum, Sum::kTileRows>(unpacked, blocks, header, x, stride, rows, sums);
+EXLKIT_NOINLINE void add_last_rows(Bytes* unpacked, int blocks, const Header& header,
+                                   const ActivationBlock* x, size_t stride, int rows, float* sums) {
+    add_tiles<Sum, std::max(Sum::kTileRows / 2, 1)>(unpacked, blocks, header, x, stride, rows,
+                                                    sums);
 }
 
 // A run of segments within one strip. It is passed by reference, since a copy on the stack stalls.
@@ -237,21 +242,29 @@ EXLKIT_NOINLINE void add_one_tile(const StripRun& run, const ActivationBlock* x,
     }
 }
 
-// Adds the products of more rows than one tile holds.
-template <int Bits>
+// Adds the products of more rows than one tile holds. Segments of a single block have a copy of
+// their own, in which a tile needs no loop and keeps nothing on the stack.
+template <int Bits, bool SingleBlocks>
 EXLKIT_NOINLINE void add_many_tiles(const StripRun& run, const ActivationBlock* x, int rows,
                                     float* sums) {
     using Sum = SummingFor<Bits>;
-    constexpr int kFirstRows = Sum::kTileRows;
+    constexpr int kTileRows = Sum::kTileRows;
     alignas(kCacheLine) Bytes unpacked[kMaxSegmentBlocks * UnpackedCodes<Sum::kDigits>::kVectors];
     for (const Segment* segment = run.first; segment != run.end; ++segment) {
         prefetch_header(run.at(segment->header));
         const Header header = read_header<Bits>(run.at(segment->header), run.symmetric);
-        const int blocks = segment->blocks;
+        const int blocks = SingleBlocks ? 1 : segment->blocks;
         const UnpackingCodes<Bits> codes{{run.at(segment->codes)}, {unpacked}};
-        add_tile<Sum, kFirstRows>(codes, blocks, header, x, rows, sums);
-        add_unpacked<Sum>(unpacked, blocks, header, x + kFirstRows, rows, rows - kFirstRows,
-                          sums + kFirstRows * kStrip);
+        add_tile<Sum, kTileRows>(codes, blocks, header, x, rows, sums);
+        int row = kTileRows;
+        for (; row + kTileRows <= rows; row += kTileRows) {
+            forget_memory();
+            add_tile<Sum, kTileRows>(codes.to, blocks, header, x + row, rows, sums + row * kStrip);
+        }
+        if (row < rows) {
+            add_last_rows<Sum>(unpacked, blocks, header, x + row, rows, rows - row,
+                               sums + row * kStrip);
+        }
         x += blocks * rows;
     }
 }
@@ -262,8 +275,10 @@ void add_rows(const StripRun& run, const ActivationBlock* x, int rows, float* su
     if (rows == TileRows) return add_one_tile<Bits, TileRows>(run, x, sums);
     if constexpr (TileRows < SummingFor<Bits>::kMaxTileRows) {
         add_rows<Bits, TileRows + 1>(run, x, rows, sums);
+    } else if (run.first->blocks == 1) {
+        add_many_tiles<Bits, true>(run, x, rows, sums);
     } else {
-        add_many_tiles<Bits>(run, x, rows, sums);
+        add_many_tiles<Bits, false>(run, x, rows, sums);
     }
 }
 
