@@ -16,9 +16,9 @@
 #endif
 #endif
 
-// Makes a vector exist in a register at this point. Without it GCC reorders a tile's integer
-// additions so that all its products are live at once, and spills them.
-#if defined(__GNUC__) && !defined(__clang__) && !defined(EXLKIT_EMULATED)
+// Makes a vector exist in a register at this point. Without it GCC and clang reorder a tile's
+// integer additions so that all its products are live at once, and spill them.
+#if defined(__GNUC__) && !defined(EXLKIT_EMULATED)
 #define EXLKIT_PIN(vector) __asm__ volatile("" : "+v"(vector))
 #else
 #define EXLKIT_PIN(vector)
