@@ -76,10 +76,10 @@ def test_extreme_values_do_not_overflow(runtime, bits, fill):
 
 
 @pytest.mark.parametrize("bits", WIDTHS)
-def test_long_groups_in_tiles_of_every_height(runtime, bits):
+def test_long_and_short_groups_in_tiles_of_every_height(runtime, bits):
     rng = np.random.default_rng(bits)
-    weight, matrix = weight_of(rng, [(bits, 300), (bits, 160)], 40)
-    rows = rng.choice([-1, 1], (15, 460)) * rng.uniform(1, 2, (15, 1))  # these round exactly
+    weight, matrix = weight_of(rng, [(bits, size) for size in (300, 160, 32, 32, 64)], 40)
+    rows = rng.choice([-1, 1], (15, 588)) * rng.uniform(1, 2, (15, 1))  # these round exactly
     found = multiply(runtime, weight, rows)
     assert relative_error(found, rows @ matrix) < 1e-5
     for index in range(len(rows)):
@@ -96,6 +96,20 @@ def test_an_outlier_does_not_flatten_its_neighbours(runtime, bits):
     rows[:2, 70] = 1000
     outlier = np.outer(rows[:, 70], matrix[70])
     assert relative_error(multiply(runtime, weight, rows) - outlier, rows @ matrix - outlier) < 0.03
+
+
+@pytest.mark.parametrize("bits", WIDTHS)
+@pytest.mark.parametrize("ratio", [3, 7, 100, 500])
+def test_a_quiet_block_keeps_its_precision_beside_loud_ones(runtime, bits, ratio):
+    """Rounding every block to the scale of the loudest would fail this from a ratio of 3."""
+    rng = np.random.default_rng(bits)
+    weight, matrix = weight_of(rng, [(bits, 128)], 64)
+    quiet, loud = weight.inputs[:32], weight.inputs[32:]
+    rows = np.zeros((20, 128))
+    rows[:, loud] = ratio * rng.choice([-1, 1], (20, 96))  # these round exactly
+    rows[:, quiet] = rng.uniform(-1, 1, (20, 32))
+    found = multiply(runtime, weight, rows) - rows[:, loud] @ matrix[loud]
+    assert relative_error(found, rows[:, quiet] @ matrix[quiet]) < 0.01
 
 
 @pytest.mark.parametrize("value", [0, 1e-38, 1e30, np.inf, np.nan])

@@ -97,10 +97,15 @@ struct Matrix {
     int plane_bytes() const { return 4 * strip_width; }
 };
 
-// 32 activations as int8.
+constexpr int kMaxMultiple = 512;
+
+// 32 activations as int8. The scales of a segment's blocks are whole multiples of one unit, so that
+// their products can be added as integers.
 struct ActivationBlock {
     int8_t codes[kBlock];
-    float scale;
+    float scale;       // unit * multiple
+    int32_t multiple;  // from 1 to kMaxMultiple, in each of the two int16
+    float unit;
     float sum;  // of the rounded values of the whole segment; only its first block holds this
 };
 

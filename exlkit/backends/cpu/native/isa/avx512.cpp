@@ -11,7 +11,6 @@ namespace exlkit {
 namespace {
 
 constexpr const char* kName = "avx512";
-constexpr bool kNarrowPartials = true;
 using Partial = __m512i;
 
 template <int Quad>
@@ -21,20 +20,25 @@ EXLKIT_INLINE Partial products(Bytes codes, const int8_t* activations) {
     return sums;
 }
 
-template <int Quad>
-EXLKIT_INLINE Partial add_products(Partial sums, Bytes codes, const int8_t* activations) {
-    sums = _mm512_add_epi16(sums, products<Quad>(codes, activations));
+EXLKIT_INLINE Partial add_partials(Partial a, Partial b) {
+    Partial sums = _mm512_add_epi16(a, b);
     EXLKIT_PIN(sums);
     return sums;
 }
 
-template <int Factor>
-EXLKIT_INLINE Ints widen(Partial sums) {
-    return _mm512_madd_epi16(sums, _mm512_set1_epi16(Factor));
+template <int Shift>
+EXLKIT_INLINE Ints widen(Partial sums, int32_t multiple) {
+    Partial factors = _mm512_set1_epi32(multiple);
+    if constexpr (Shift > 0) factors = _mm512_slli_epi16(factors, Shift);
+    return _mm512_madd_epi16(sums, factors);
 }
+
+EXLKIT_INLINE Ints add_ints(Ints a, Ints b) { return _mm512_add_epi32(a, b); }
 
 }  // namespace
 }  // namespace exlkit
+
+#include "../kernels/narrow_dots.h"
 
 #include "../kernels/table.h"
 

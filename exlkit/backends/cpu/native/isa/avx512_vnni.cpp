@@ -11,7 +11,6 @@ namespace exlkit {
 namespace {
 
 constexpr const char* kName = "avx512-vnni";
-constexpr bool kNarrowPartials = false;
 using Partial = Ints;
 
 template <int Quad>
@@ -21,19 +20,10 @@ EXLKIT_INLINE Partial add_products(Partial sums, Bytes codes, const int8_t* acti
     return sums;
 }
 
-template <int Quad>
-EXLKIT_INLINE Partial products(Bytes codes, const int8_t* activations) {
-    return add_products<Quad>(_mm512_setzero_si512(), codes, activations);
-}
-
-template <int Factor>
-EXLKIT_INLINE Ints widen(Partial sums) {
-    static_assert(Factor == 1);
-    return sums;
-}
-
 }  // namespace
 }  // namespace exlkit
+
+#include "../kernels/wide_dots.h"
 
 #include "../kernels/table.h"
 

@@ -13,7 +13,6 @@ namespace {
 
 constexpr const char* kName = "avx-vnni";
 constexpr int kIntegerTileRows = 4;
-constexpr bool kNarrowPartials = false;
 using Partial = Ints;
 
 template <int Quad>
@@ -23,19 +22,10 @@ EXLKIT_INLINE Partial add_products(Partial sums, Bytes codes, const int8_t* acti
     return sums;
 }
 
-template <int Quad>
-EXLKIT_INLINE Partial products(Bytes codes, const int8_t* activations) {
-    return add_products<Quad>(_mm256_setzero_si256(), codes, activations);
-}
-
-template <int Factor>
-EXLKIT_INLINE Ints widen(Partial sums) {
-    static_assert(Factor == 1);
-    return sums;
-}
-
 }  // namespace
 }  // namespace exlkit
+
+#include "../kernels/wide_dots.h"
 
 #include "../kernels/table.h"
 

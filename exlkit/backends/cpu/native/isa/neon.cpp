@@ -29,7 +29,6 @@ constexpr int kFloatTileRows = 6;
 constexpr int kBanks = 1;
 constexpr int kIntegerTileRows = 4;
 constexpr bool kSignedCodes = true;
-constexpr bool kNarrowPartials = false;
 
 struct Floats {
     float32x4_t low, high;
@@ -112,10 +111,6 @@ EXLKIT_INLINE Floats power_of_two(Floats n) {
 EXLKIT_INLINE float sum_lanes(Floats x) { return vaddvq_f32(vaddq_f32(x.low, x.high)); }
 EXLKIT_INLINE float max_lane(Floats x) { return vmaxvq_f32(vmaxq_f32(x.low, x.high)); }
 
-[[maybe_unused]] EXLKIT_INLINE Ints add_ints(Ints a, Ints b) {
-    return {vaddq_s32(a.low, b.low), vaddq_s32(a.high, b.high)};
-}
-
 EXLKIT_INLINE void prefetch(const void* base, ptrdiff_t ahead) {
     __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + ahead));
 }
@@ -144,19 +139,10 @@ EXLKIT_INLINE Partial add_products(Partial sums, Bytes codes, const int8_t* acti
             vdotq_laneq_s32(sums.high, vreinterpretq_s8_u8(codes.high), sixteen, Quad % 4)};
 }
 
-template <int Quad>
-EXLKIT_INLINE Partial products(Bytes codes, const int8_t* activations) {
-    return add_products<Quad>({vdupq_n_s32(0), vdupq_n_s32(0)}, codes, activations);
-}
-
-template <int Factor>
-EXLKIT_INLINE Ints widen(Partial sums) {
-    static_assert(Factor == 1);
-    return sums;
-}
-
 }  // namespace
 }  // namespace exlkit
+
+#include "../kernels/wide_dots.h"
 
 #include "../kernels/table.h"
 

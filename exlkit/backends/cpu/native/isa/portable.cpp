@@ -15,14 +15,9 @@ constexpr int kIntegerTileRows = 1;
 constexpr int kBanks = 1;
 // Whether `products` reads the codes as signed bytes. The activations are always signed.
 constexpr bool kSignedCodes = true;
-// Whether a Partial holds sums of two products as int16, and so must be widened before it is full.
-constexpr bool kNarrowPartials = false;
 
 struct Floats {
     float lane[kLanes];
-};
-struct Ints {
-    int32_t lane[kLanes];
 };
 // Four bytes for each lane.
 struct Bytes {
@@ -51,9 +46,6 @@ EXLKIT_INLINE void store(Half* to, Floats x) {
 // The values are whole and within ±127. Anything else, such as NaN, may store any byte.
 EXLKIT_INLINE void store(int8_t* to, Floats x) {
     for (int i = 0; i < kLanes; ++i) to[i] = int8_t(reinterpret<uint32_t>(x.lane[i] + 0x1.8p23f));
-}
-EXLKIT_INLINE Floats to_floats(Ints x) {
-    return each([&](int i) { return float(x.lane[i]); });
 }
 EXLKIT_INLINE Floats splat(float x) {
     return each([&](int) { return x; });
@@ -100,11 +92,6 @@ EXLKIT_INLINE float sum_lanes(Floats x) {
 
 EXLKIT_INLINE float max_lane(Floats x) { return *std::max_element(x.lane, x.lane + kLanes); }
 
-[[maybe_unused]] EXLKIT_INLINE Ints add_ints(Ints a, Ints b) {
-    for (int i = 0; i < kLanes; ++i) a.lane[i] += b.lane[i];
-    return a;
-}
-
 // A hint. The address may lie outside any allocation.
 EXLKIT_INLINE void prefetch(const void*, ptrdiff_t) {}
 
@@ -142,20 +129,12 @@ EXLKIT_INLINE Partial add_products(Partial sums, Bytes codes, const int8_t* acti
     return sums;
 }
 
-template <int Quad>
-EXLKIT_INLINE Partial products(Bytes codes, const int8_t* activations) {
-    return add_products<Quad>({}, codes, activations);
-}
-
-// Each lane's exact sum, times the factor.
-template <int Factor>
-EXLKIT_INLINE Ints widen(Partial sums) {
-    Ints result;
-    for (int i = 0; i < kLanes; ++i) {
+// Each lane's exact sum.
+EXLKIT_INLINE Floats to_floats(Partial sums) {
+    return each([&](int i) {
         const int32_t* four = sums.byte + 4 * i;
-        result.lane[i] = Factor * (four[0] + four[1] + four[2] + four[3]);
-    }
-    return result;
+        return float(four[0] + four[1] + four[2] + four[3]);
+    });
 }
 
 }  // namespace
@@ -164,6 +143,8 @@ EXLKIT_INLINE Ints widen(Partial sums) {
 // These primitives are loops, so kernels that were all inlined would be slow to compile.
 #undef EXLKIT_INLINE
 #define EXLKIT_INLINE inline
+#include "../kernels/wide_dots.h"
+
 #include "../kernels/table.h"
 
 const exlkit::KernelTable* exlkit::portable_kernels() { return &kTable; }

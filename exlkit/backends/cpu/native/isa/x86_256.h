@@ -77,8 +77,6 @@ EXLKIT_INLINE float max_lane(Floats x) {
     return _mm_cvtss_f32(_mm_max_ss(part, _mm_movehdup_ps(part)));
 }
 
-[[maybe_unused]] EXLKIT_INLINE Ints add_ints(Ints a, Ints b) { return _mm256_add_epi32(a, b); }
-
 EXLKIT_INLINE Bytes load_bytes(const uint8_t* from) {
     return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
 }

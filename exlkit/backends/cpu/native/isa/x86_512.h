@@ -73,8 +73,6 @@ EXLKIT_INLINE Floats power_of_two(Floats n) {
 EXLKIT_INLINE float sum_lanes(Floats x) { return _mm512_reduce_add_ps(x); }
 EXLKIT_INLINE float max_lane(Floats x) { return _mm512_reduce_max_ps(x); }
 
-[[maybe_unused]] EXLKIT_INLINE Ints add_ints(Ints a, Ints b) { return _mm512_add_epi32(a, b); }
-
 EXLKIT_INLINE Bytes load_bytes(const uint8_t* from) { return _mm512_loadu_si512(from); }
 EXLKIT_INLINE Bytes splat_bytes(uint8_t x) { return _mm512_set1_epi8(char(x)); }
 EXLKIT_INLINE Bytes bit_xor(Bytes a, Bytes b) { return _mm512_xor_si512(a, b); }

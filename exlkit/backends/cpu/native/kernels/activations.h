@@ -28,10 +28,18 @@ EXLKIT_INLINE Floats round_to_int8(const float* values, int count, float peak, i
     return sum;
 }
 
-// Fills a block's codes and scale, and returns lanes that add up to the rounded values' sum.
-EXLKIT_INLINE Floats round_block(const float* values, float peak, ActivationBlock& block) {
-    block.scale = peak * (1.0f / 127);
-    return mul(round_to_int8(values, kBlock, peak, block.codes), splat(block.scale));
+// Fills all of a block but its sum, and returns lanes that add up to the rounded values' sum.
+EXLKIT_INLINE Floats round_block(const float* values, float peak, float segment_peak,
+                                 ActivationBlock& block) {
+    const float step = segment_peak / kMaxMultiple;
+    // The comparison also fails for the NaN that zeros and infinities make.
+    const float steps = peak / step;
+    const int multiple = steps < kMaxMultiple ? int(steps) + 1 : kMaxMultiple;
+    block.multiple = multiple << 16 | multiple;
+    block.unit = step * (1.0f / 127);
+    block.scale = block.unit * float(multiple);
+    const Floats sum = round_to_int8(values, kBlock, step * float(multiple), block.codes);
+    return mul(sum, splat(block.scale));
 }
 
 // The median of values that are not negative, rounded up by at most 3%. It is found bit by bit,
@@ -54,7 +62,8 @@ EXLKIT_INLINE void round_residue(const float* values, const ActivationBlock& rou
     for (int i = 0; i < kBlock; i += kLanes) {
         store(left + i, mul_add(load(rounded.codes + i), splat(-rounded.scale), load(values + i)));
     }
-    residue.sum = sum_lanes(round_block(left, peak_of(left, kBlock), residue));
+    const float peak = peak_of(left, kBlock);
+    residue.sum = sum_lanes(round_block(left, peak, peak, residue));
 }
 
 void quantize_row(const InputLayout& layout, const float* input, const ActivationBatch& batch,
@@ -78,10 +87,12 @@ void quantize_row(const InputLayout& layout, const float* input, const Activatio
     int residue_count = 0, first = 0;
     for (int segment = 0; first < blocks; ++segment) {
         const int end = layout.segment_ends[segment];
+        const float segment_peak = *std::max_element(peaks + first, peaks + end);
         Floats sum = splat(0);
         for (int block = first; block < end; ++block) {
             const float* values = input + block * kBlock;
-            sum = add(sum, round_block(values, peaks[block], rounded[block * stride]));
+            sum =
+                add(sum, round_block(values, peaks[block], segment_peak, rounded[block * stride]));
             if (peaks[block] > outlier) {
                 Residue& residue = residues[residue_count++];
                 round_residue(values, rounded[block * stride], residue.values);

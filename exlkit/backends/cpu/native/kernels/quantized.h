@@ -4,8 +4,9 @@
 //
 //   sum += scale * (-zero * (sum of the activations) + sum over blocks of x.scale * dot(codes, x))
 //
-// where the dot product is an exact integer. The rows are taken in register tiles. The first tile
-// unpacks the codes as it uses them, and leaves them in the L1 cache if other tiles follow.
+// where the dot product is an exact integer, which wide_dots.h or narrow_dots.h computes. The rows
+// are taken in register tiles. The first tile unpacks the codes as it uses them, and leaves them in
+// the L1 cache if other tiles follow.
 #pragma once
 
 namespace exlkit {
@@ -13,26 +14,13 @@ namespace {
 
 constexpr int kPlaneBytes = 4 * kStrip;
 
-// Makes the compiler read memory afresh. It would otherwise hold on to a whole block of codes,
-// which is more than the registers can take. This costs no instruction.
-EXLKIT_INLINE void forget_memory() { std::atomic_signal_fence(std::memory_order_seq_cst); }
+// Keeps the compiler from making a later step's loads early, when no register is free for them. It
+// costs no instruction.
+EXLKIT_INLINE void hold_back_loads() { std::atomic_signal_fence(std::memory_order_seq_cst); }
 
-// How the products of a block are summed without overflow. A code is multiplied as `Digits`
-// separate parts, and a Partial is widened to int32 after every `Quads` quads.
-template <int Digits, int Quads>
-struct Summing {
-    static constexpr int kDigits = Digits, kQuads = Quads;
-    static constexpr int kMaxTileRows = kIntegerTileRows / Digits;
-    // A tile of over four rows spills some sums, which pays only if no other tile is then needed.
-    static constexpr int kTileRows = std::min(kMaxTileRows, 4);
-};
-
-// An int16 holds 8 quads of 4-bit codes, as 8 x 2 x 15 x 127 just fits, and half as many for each
-// further bit. It cannot hold even one quad of 8-bit codes, which are therefore two 4-bit digits.
-template <int Bits>
-using SummingFor =
-    Summing<kNarrowPartials && Bits == 8 ? 2 : 1,
-            kNarrowPartials && (Bits == 5 || Bits == 6) ? (128 >> Bits) : kQuadsPerBlock>;
+// The rows of a tile that is one of several. A taller one spills some sums, which pays only if no
+// other tile is then needed.
+constexpr int kTileRows = std::min(kIntegerTileRows, 4);
 
 // What must be added to an unpacked code to give the stored one.
 template <int Bits>
@@ -53,7 +41,7 @@ struct PackedCodes {
         const bool opens_plane = shift < Bits && digit == 0;
         const bool starts_line = half * sizeof(Bytes) % kCacheLine == 0;
         if (opens_plane && starts_line) prefetch(first, kBankPrefetchDistance);
-        if constexpr (SummingFor<Bits>::kDigits == 2) {
+        if constexpr (DotsFor<Bits>::kDigits == 2) {
             return digit == 0 ? field<0, 15>(bytes) : field<4, 15>(bytes);
         } else if constexpr (Bits == 8) {
             return bit_xor(bytes, splat_bytes(kCodeBias<Bits>));
@@ -84,7 +72,7 @@ struct UnpackedCodes {
 template <int Bits>
 struct UnpackingCodes {
     PackedCodes<Bits> from;
-    UnpackedCodes<SummingFor<Bits>::kDigits> to;
+    UnpackedCodes<DotsFor<Bits>::kDigits> to;
 
     template <int Quad>
     EXLKIT_INLINE Bytes get(int half, int digit) const {
@@ -95,8 +83,6 @@ struct UnpackingCodes {
         to.advance();
     }
 };
-
-using AllQuads = std::make_integer_sequence<int, kQuadsPerBlock>;
 
 // For both halves of a strip, weight = scale * (unpacked code + offset).
 struct Header {
@@ -116,103 +102,71 @@ EXLKIT_INLINE Header read_header(const uint8_t* stored, bool symmetric) {
     return header;
 }
 
-// The dot products of one block of a strip with some rows, held in registers.
-template <class Sum, int TileRows>
-struct BlockDots {
-    Partial partials[TileRows][2][Sum::kDigits];
-    Ints totals[TileRows][2];
+// Adds one quad of one digit to every row of a tile.
+template <int Step, class Dots, int Height, class Codes>
+EXLKIT_INLINE void add_step(Dots (&dots)[Height], Codes codes, const ActivationBlock* x) {
+    // A tall tile has the registers for only one digit's sums, so it takes the digits in turn.
+    constexpr bool in_turn = Height * Dots::kDigits > kIntegerTileRows;
+    constexpr int quad = in_turn ? Step % kQuadsPerBlock : Step / Dots::kDigits;
+    constexpr int digit = in_turn ? Step / kQuadsPerBlock : Step % Dots::kDigits;
+    if constexpr (in_turn && quad == 0 && digit > 0) hold_back_loads();
+    const Bytes weights[2] = {codes.template get<quad>(0, digit),
+                              codes.template get<quad>(1, digit)};
+    EXLKIT_UNROLL
+    for (int row = 0; row < Height; ++row)
+        dots[row].template add_quad<quad, digit>(weights, x[row]);
+    EXLKIT_UNROLL
+    for (int row = 0; row < Height; ++row) dots[row].template end_quad<quad, digit>(x[row]);
+}
 
-    template <int Quad, class Codes>
-    EXLKIT_INLINE void add_quad(Codes codes, const ActivationBlock* x) {
-        Bytes weights[2][Sum::kDigits];
-        EXLKIT_UNROLL
-        for (int i = 0; i < 2 * Sum::kDigits; ++i) {
-            weights[i % 2][i / 2] = codes.template get<Quad>(i % 2, i / 2);
-        }
-        EXLKIT_UNROLL
-        for (int row = 0; row < TileRows; ++row) {
-            EXLKIT_UNROLL
-            for (int i = 0; i < 2 * Sum::kDigits; ++i) {
-                Partial& partial = partials[row][i % 2][i / 2];
-                if constexpr (Quad % Sum::kQuads == 0) {
-                    partial = products<Quad>(weights[i % 2][i / 2], x[row].codes);
-                } else {
-                    partial = add_products<Quad>(partial, weights[i % 2][i / 2], x[row].codes);
-                }
-            }
-        }
-        if constexpr ((Quad + 1) % Sum::kQuads == 0) widen_partials<(Quad < Sum::kQuads)>();
-    }
-
-    template <bool IsFirst>
-    EXLKIT_INLINE void widen_partials() {
-        EXLKIT_UNROLL
-        for (int i = 0; i < 2 * TileRows; ++i) {
-            const auto& digits = partials[i / 2][i % 2];
-            Ints wide = widen<1>(digits[0]);
-            if constexpr (Sum::kDigits == 2)
-                wide = add_ints(wide, widen<8 * Sum::kDigits>(digits[1]));
-            Ints& total = totals[i / 2][i % 2];
-            if constexpr (IsFirst) {
-                total = wide;
-            } else {
-                total = add_ints(total, wide);
-            }
-        }
-    }
-
-    template <class Codes, int... Quad>
-    EXLKIT_INLINE void compute(Codes codes, const ActivationBlock* x,
-                               std::integer_sequence<int, Quad...>) {
-        (add_quad<Quad>(codes, x), ...);
-    }
-};
+template <class Dots, int Height, class Codes, int... Step>
+EXLKIT_INLINE void add_block(Dots (&dots)[Height], Codes codes, const ActivationBlock* x,
+                             std::integer_sequence<int, Step...>) {
+    (add_step<Step>(dots, codes, x), ...);
+}
 
 // Adds a segment's products to the sums of a tile. `x` is [block][stride rows].
-template <class Sum, int TileRows, class Codes>
+template <class Dots, int Height, class Codes>
 EXLKIT_INLINE void add_tile(Codes codes, int blocks, const Header& header, const ActivationBlock* x,
                             size_t stride, float* sums) {
-    Floats unscaled[TileRows][2];
-    EXLKIT_UNROLL
-    for (int i = 0; i < 2 * TileRows; ++i) {
-        unscaled[i / 2][i % 2] = mul(header.offset[i % 2], splat(x[i / 2].sum));
-    }
+    using Steps = std::make_integer_sequence<int, kQuadsPerBlock * Dots::kDigits>;
+    Dots dots[Height] = {};
+    const ActivationBlock* block = x;
     do {
-        BlockDots<Sum, TileRows> dots;
-        dots.compute(codes, x, AllQuads());
-        EXLKIT_UNROLL
-        for (int i = 0; i < 2 * TileRows; ++i) {
-            Floats& sum = unscaled[i / 2][i % 2];
-            sum = mul_add(to_floats(dots.totals[i / 2][i % 2]), splat(x[i / 2].scale), sum);
-        }
+        add_block(dots, codes, block, Steps());
         codes.advance();
-        x += stride;
+        block += stride;
     } while (--blocks > 0);
+    hold_back_loads();
     EXLKIT_UNROLL
-    for (int i = 0; i < 2 * TileRows; ++i) {
-        float* sum = sums + i * kLanes;
-        store(sum, mul_add(unscaled[i / 2][i % 2], header.scale[i % 2], load(sum)));
+    for (int row = 0; row < Height; ++row) {
+        const Floats unscaled[2] = {dots[row].result(0, header.offset[0], x[row]),
+                                    dots[row].result(1, header.offset[1], x[row])};
+        EXLKIT_UNROLL
+        for (int half = 0; half < 2; ++half) {
+            float* sum = sums + row * kStrip + half * kLanes;
+            store(sum, mul_add(unscaled[half], header.scale[half], load(sum)));
+        }
     }
 }
 
 // Takes as many tiles of this height as fit in `rows`, and leaves the rest to lower tiles.
-template <class Sum, int TileRows>
+template <class Dots, int Height>
 EXLKIT_INLINE void add_tiles(Bytes* unpacked, int blocks, const Header& header,
                              const ActivationBlock* x, size_t stride, int rows, float* sums) {
-    for (; rows >= TileRows; rows -= TileRows, x += TileRows, sums += TileRows * kStrip) {
-        add_tile<Sum, TileRows>(UnpackedCodes<Sum::kDigits>{unpacked}, blocks, header, x, stride,
-                                sums);
+    for (; rows >= Height; rows -= Height, x += Height, sums += Height * kStrip) {
+        add_tile<Dots, Height>(UnpackedCodes<Dots::kDigits>{unpacked}, blocks, header, x, stride,
+                               sums);
     }
-    if constexpr (TileRows > 1)
-        add_tiles<Sum, TileRows / 2>(unpacked, blocks, header, x, stride, rows, sums);
+    if constexpr (Height > 1)
+        add_tiles<Dots, Height / 2>(unpacked, blocks, header, x, stride, rows, sums);
 }
 
 // Adds the rows that do not fill a tile. Widths that are summed alike share this function.
-template <class Sum>
+template <class Dots>
 EXLKIT_NOINLINE void add_last_rows(Bytes* unpacked, int blocks, const Header& header,
                                    const ActivationBlock* x, size_t stride, int rows, float* sums) {
-    add_tiles<Sum, std::max(Sum::kTileRows / 2, 1)>(unpacked, blocks, header, x, stride, rows,
-                                                    sums);
+    add_tiles<Dots, ceil_div(kTileRows, 2)>(unpacked, blocks, header, x, stride, rows, sums);
 }
 
 // A run of segments within one strip. It is passed by reference, since a copy on the stack stalls.
@@ -221,6 +175,8 @@ struct StripRun {
     int strip;
     const Segment *first, *end;
     bool symmetric;
+    // Room for one segment's codes. Were it a kernel's own, GCC would try to hold it in registers.
+    Bytes* unpacked;
 
     EXLKIT_INLINE const uint8_t* at(Place place) const { return data + place.in_strip(strip); }
 };
@@ -231,60 +187,66 @@ EXLKIT_INLINE void prefetch_header(const uint8_t* header) {
 }
 
 // Adds the products of rows that make exactly one tile.
-template <int Bits, int TileRows>
+template <int Bits, bool SingleBlocks, int Height>
 EXLKIT_NOINLINE void add_one_tile(const StripRun& run, const ActivationBlock* x, float* sums) {
     for (const Segment* segment = run.first; segment != run.end; ++segment) {
         prefetch_header(run.at(segment->header));
         const Header header = read_header<Bits>(run.at(segment->header), run.symmetric);
         const PackedCodes<Bits> codes{run.at(segment->codes)};
-        add_tile<SummingFor<Bits>, TileRows>(codes, segment->blocks, header, x, TileRows, sums);
-        x += segment->blocks * TileRows;
+        const int blocks = SingleBlocks ? 1 : segment->blocks;
+        add_tile<DotsFor<Bits>, Height>(codes, blocks, header, x, Height, sums);
+        x += blocks * Height;
     }
 }
 
-// Adds the products of more rows than one tile holds. Segments of a single block have a copy of
-// their own, in which a tile needs no loop and keeps nothing on the stack.
+// Adds the products of more rows than one tile holds.
 template <int Bits, bool SingleBlocks>
 EXLKIT_NOINLINE void add_many_tiles(const StripRun& run, const ActivationBlock* x, int rows,
                                     float* sums) {
-    using Sum = SummingFor<Bits>;
-    constexpr int kTileRows = Sum::kTileRows;
-    alignas(kCacheLine) Bytes unpacked[kMaxSegmentBlocks * UnpackedCodes<Sum::kDigits>::kVectors];
+    using Dots = DotsFor<Bits>;
+    Bytes* const unpacked = run.unpacked;
     for (const Segment* segment = run.first; segment != run.end; ++segment) {
         prefetch_header(run.at(segment->header));
         const Header header = read_header<Bits>(run.at(segment->header), run.symmetric);
         const int blocks = SingleBlocks ? 1 : segment->blocks;
         const UnpackingCodes<Bits> codes{{run.at(segment->codes)}, {unpacked}};
-        add_tile<Sum, kTileRows>(codes, blocks, header, x, rows, sums);
+        add_tile<Dots, kTileRows>(codes, blocks, header, x, rows, sums);
         int row = kTileRows;
         for (; row + kTileRows <= rows; row += kTileRows) {
-            forget_memory();
-            add_tile<Sum, kTileRows>(codes.to, blocks, header, x + row, rows, sums + row * kStrip);
+            add_tile<Dots, kTileRows>(codes.to, blocks, header, x + row, rows, sums + row * kStrip);
         }
         if (row < rows) {
-            add_last_rows<Sum>(unpacked, blocks, header, x + row, rows, rows - row,
-                               sums + row * kStrip);
+            add_last_rows<Dots>(unpacked, blocks, header, x + row, rows, rows - row,
+                                sums + row * kStrip);
         }
         x += blocks * rows;
     }
 }
 
-// Chooses the kernel for a number of rows, which is at least TileRows.
-template <int Bits, int TileRows = 1>
+// Chooses the kernel for a number of rows, which is at least Height.
+template <int Bits, bool SingleBlocks, int Height = 1>
 void add_rows(const StripRun& run, const ActivationBlock* x, int rows, float* sums) {
-    if (rows == TileRows) return add_one_tile<Bits, TileRows>(run, x, sums);
-    if constexpr (TileRows < SummingFor<Bits>::kMaxTileRows) {
-        add_rows<Bits, TileRows + 1>(run, x, rows, sums);
-    } else if (run.first->blocks == 1) {
-        add_many_tiles<Bits, true>(run, x, rows, sums);
+    if (rows == Height) return add_one_tile<Bits, SingleBlocks, Height>(run, x, sums);
+    if constexpr (Height < kIntegerTileRows) {
+        add_rows<Bits, SingleBlocks, Height + 1>(run, x, rows, sums);
     } else {
-        add_many_tiles<Bits, false>(run, x, rows, sums);
+        add_many_tiles<Bits, SingleBlocks>(run, x, rows, sums);
     }
 }
 
-constexpr decltype(&add_rows<4>) kByWidth[] = {nullptr,     nullptr,     add_rows<2>,
-                                               add_rows<3>, add_rows<4>, add_rows<5>,
-                                               add_rows<6>, nullptr,     add_rows<8>};
+// Single blocks have kernels of their own, in which a tile has no loop and no totals to spill.
+template <int Bits>
+void add_run(const StripRun& run, const ActivationBlock* x, int rows, float* sums) {
+    if (run.first->blocks == 1) {
+        add_rows<Bits, true>(run, x, rows, sums);
+    } else {
+        add_rows<Bits, false>(run, x, rows, sums);
+    }
+}
+
+constexpr decltype(&add_run<4>) kByWidth[] = {nullptr,    nullptr,    add_run<2>,
+                                              add_run<3>, add_run<4>, add_run<5>,
+                                              add_run<6>, nullptr,    add_run<8>};
 
 // A residue is a segment of one block, for one row.
 EXLKIT_INLINE void add_residue(const Matrix& matrix, int strip, const Residue& residue,
@@ -292,16 +254,19 @@ EXLKIT_INLINE void add_residue(const Matrix& matrix, int strip, const Residue& r
     Segment segment = matrix.segments[residue.segment];
     segment.codes.offset += residue.block * segment.bits * kPlaneBytes;
     segment.blocks = 1;
-    const StripRun run{matrix.data.get(), strip, &segment, &segment + 1, matrix.symmetric};
+    const StripRun run{matrix.data.get(), strip, &segment, &segment + 1, matrix.symmetric, nullptr};
     kByWidth[segment.bits](run, &residue.values, 1, sums);
 }
 
 void add_quantized_strip(const Matrix& matrix, int strip, const ActivationBatch& batch,
                          float* sums) {
+    alignas(kCacheLine)
+        Bytes unpacked[kMaxSegmentBlocks * UnpackedCodes<DotsFor<8>::kDigits>::kVectors];
     const Segment* segments = matrix.segments.data();
     for (const SegmentRun& run : matrix.runs) {
-        const StripRun part{matrix.data.get(), strip, segments + run.first_segment,
-                            segments + run.end_segment, matrix.symmetric};
+        const StripRun part{
+            matrix.data.get(), strip,   segments + run.first_segment, segments + run.end_segment,
+            matrix.symmetric,  unpacked};
         const ActivationBlock* x = batch.blocks + size_t(run.first_block) * batch.rows;
         kByWidth[run.bits](part, x, batch.rows, sums);
     }

@@ -1,5 +1,6 @@
-// Compiles every kernel against the primitives that the including file has defined.
-// isa/portable.cpp says what each primitive means.
+// Compiles every kernel against the primitives that the including file has defined, and against
+// the one of wide_dots.h and narrow_dots.h that it has included. isa/portable.cpp says what each
+// primitive means.
 #pragma once
 
 namespace exlkit {
