@@ -14,9 +14,10 @@
 // width is stored at its own size.
 //
 // Some processors read memory much faster from several places at once. A quantised matrix is
-// therefore stored as one or more banks, to which the segments of a strip are dealt in turn. A bank
-// holds its share of the first strip, then of the second, and so on. Going through the strips in
-// order thus reads all banks side by side, and each of them sequentially.
+// therefore stored as one or more banks, to which the blocks of a strip are dealt in turn. A header
+// goes with its group's first block. A bank holds its share of the first strip, then of the second,
+// and so on. Going through the strips in order thus reads all banks side by side, and each of them
+// sequentially.
 #pragma once
 
 #include <cstdint>
@@ -61,7 +62,7 @@ struct Place {
 // A group, or a part of a long one: the blocks that are unpacked and scaled together.
 struct Segment {
     int bits, blocks;
-    Place header, codes;
+    Place header;
 };
 
 // Consecutive segments of one width, which are all single blocks or all longer.
@@ -88,6 +89,7 @@ struct Matrix {
 
     bool symmetric = true;
     std::shared_ptr<const InputLayout> layout;
+    std::vector<Place> blocks;
     std::vector<Segment> segments;
     std::vector<SegmentRun> runs;
 
@@ -112,7 +114,7 @@ struct ActivationBlock {
 // A second int8 pass over what rounding left of a block with an outlier in it.
 struct Residue {
     ActivationBlock values;
-    int segment, block;  // the block is counted within the segment
+    int segment, block;
 };
 
 // At most this many of a row's blocks are given a residue.

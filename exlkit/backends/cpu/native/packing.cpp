@@ -31,7 +31,7 @@ bool can_share_run(const Segment& a, const Segment& b) {
 // Adds a group's segments to the end of each strip. They have no places yet.
 void append_group(Matrix& matrix, InputLayout& layout, int bits, int blocks) {
     for (int left = blocks; left > 0; left -= kMaxSegmentBlocks) {
-        const Segment segment{bits, std::min(left, kMaxSegmentBlocks), {}, {}};
+        const Segment segment{bits, std::min(left, kMaxSegmentBlocks), {}};
         const int index = int(matrix.segments.size());
         const int first_block = index == 0 ? 0 : layout.blocks();
         if (index == 0 || !can_share_run(matrix.segments.back(), segment)) {
@@ -54,31 +54,37 @@ bool is_in_order(const InputLayout& layout) {
     return layout.padding.empty();
 }
 
-// Deals the segments out to the banks. A group's header stands just before its first segment.
-void place_segments(Matrix& matrix, const std::vector<int>& segment_groups, int banks) {
+// Deals the blocks out to the banks. A group's header stands just before its first block.
+void place_blocks(Matrix& matrix, const std::vector<int>& segment_groups, int banks) {
+    struct Piece {
+        Place* place;
+        int bytes;
+    };
     std::vector<Segment>& segments = matrix.segments;
     const auto opens_group = [&](size_t index) {
         return index == 0 || segment_groups[index] != segment_groups[index - 1];
     };
-    const auto header_bytes = [&](size_t index) {
-        return opens_group(index) ? matrix.header_bytes() : 0;
-    };
-    const auto code_bytes = [&](size_t index) {
-        return segments[index].blocks * segments[index].bits * matrix.plane_bytes();
-    };
-    for (int bank = 0; bank < banks; ++bank) {
+    matrix.blocks.resize(matrix.layout->blocks());
+    std::vector<std::vector<Piece>> dealt(banks);
+    int block = 0;
+    for (size_t index = 0; index < segments.size(); ++index) {
+        Segment& segment = segments[index];
+        if (opens_group(index))
+            dealt[block % banks].push_back({&segment.header, matrix.header_bytes()});
+        const int block_bytes = segment.bits * matrix.plane_bytes();
+        for (const int end = block + segment.blocks; block < end; ++block)
+            dealt[block % banks].push_back({&matrix.blocks[block], block_bytes});
+    }
+    for (const std::vector<Piece>& bank : dealt) {
         size_t stride = 0;
-        for (size_t index = bank; index < segments.size(); index += banks)
-            stride += header_bytes(index) + code_bytes(index);
+        for (const Piece& piece : bank) stride += piece.bytes;
         size_t offset = matrix.strip_bytes * matrix.strips();
         matrix.strip_bytes += stride;
         require(matrix.strip_bytes * matrix.strips() <= UINT32_MAX,
                 "a quantised matrix must be smaller than 4 GiB");
-        for (size_t index = bank; index < segments.size(); index += banks) {
-            segments[index].header = {uint32_t(offset), uint32_t(stride)};
-            offset += header_bytes(index);
-            segments[index].codes = {uint32_t(offset), uint32_t(stride)};
-            offset += code_bytes(index);
+        for (const Piece& piece : bank) {
+            *piece.place = {uint32_t(offset), uint32_t(stride)};
+            offset += piece.bytes;
         }
     }
     for (size_t index = 0; index < segments.size(); ++index) {
@@ -88,9 +94,9 @@ void place_segments(Matrix& matrix, const std::vector<int>& segment_groups, int 
 
 void allocate_strips(Runtime& runtime, Matrix& matrix, InputLayout layout,
                      const std::vector<int>& segment_groups) {
-    place_segments(matrix, segment_groups, runtime.kernels.banks);
     if (is_in_order(layout)) layout.sources = {};
     matrix.layout = runtime.share_layout(std::move(layout));
+    place_blocks(matrix, segment_groups, runtime.kernels.banks);
     matrix.data = runtime.arena.take(matrix.strip_bytes * matrix.strips());
 }
 
@@ -140,17 +146,16 @@ void pack_block(const QuantizedSource& source, const int64_t* offsets, int bits,
     }
 }
 
-// Packs a segment and its header for up to kColumns outputs. `offsets` are the segment's own.
+// Packs a segment and its header for up to kColumns outputs.
 void pack_segment(const QuantizedSource& source, const int64_t* offsets, int group,
-                  const Segment& segment, int column, const Matrix& matrix) {
+                  const Segment& segment, int first_block, int column, const Matrix& matrix) {
     const int columns = std::min(kColumns, matrix.outputs - column);
     const int lane = column % matrix.strip_width;
     const int strip = column / matrix.strip_width;
-    uint8_t* codes = matrix.data.get() + segment.codes.in_strip(strip) + 4 * lane;
-    for (int block = 0; block < segment.blocks; ++block) {
+    for (int block = first_block; block < first_block + segment.blocks; ++block) {
+        uint8_t* codes = matrix.data.get() + matrix.blocks[block].in_strip(strip) + 4 * lane;
         pack_block(source, offsets + block * kBlock, segment.bits, column, columns, codes,
                    matrix.plane_bytes());
-        codes += segment.bits * matrix.plane_bytes();
     }
     uint8_t* scales = matrix.data.get() + segment.header.in_strip(strip);
     uint8_t* zeros = scales + matrix.strip_width * sizeof(Half);
@@ -222,14 +227,14 @@ Matrix pack_quantized(Runtime& runtime, const QuantizedSource& source, int outpu
 
     runtime.pool.run(ceil_div(outputs, kColumnsPerTask), [&](int task, int) {
         const int end = std::min(outputs, (task + 1) * kColumnsPerTask);
-        const int64_t* segment_offsets = offsets.data();
+        int first_block = 0;
         for (size_t index = 0; index < matrix.segments.size(); ++index) {
             const Segment& segment = matrix.segments[index];
             for (int column = task * kColumnsPerTask; column < end; column += kColumns) {
-                pack_segment(source, segment_offsets, segment_groups[index], segment, column,
-                             matrix);
+                pack_segment(source, offsets.data(), segment_groups[index], segment, first_block,
+                             column, matrix);
             }
-            segment_offsets += segment.blocks * kBlock;
+            first_block += segment.blocks;
         }
     });
     return matrix;

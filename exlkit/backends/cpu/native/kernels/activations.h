@@ -97,7 +97,7 @@ void quantize_row(const InputLayout& layout, const float* input, const Activatio
                 Residue& residue = residues[residue_count++];
                 round_residue(values, rounded[block * stride], residue.values);
                 residue.segment = segment;
-                residue.block = block - first;
+                residue.block = block;
             }
         }
         rounded[first * stride].sum = sum_lanes(sum);

@@ -52,7 +52,6 @@ struct PackedCodes {
             return bit_xor(field<shift, low_mask>(bytes), field<shift - 8, mask & ~low_mask>(next));
         }
     }
-    EXLKIT_INLINE void advance() { planes += Bits * kPlaneBytes; }
 };
 
 // A block of codes at one byte each: [quad][digit][half].
@@ -65,7 +64,6 @@ struct UnpackedCodes {
     EXLKIT_INLINE Bytes& get(int half, int digit) const {
         return vectors[(Quad * Digits + digit) * 2 + half];
     }
-    EXLKIT_INLINE void advance() { vectors += kVectors; }
 };
 
 // A block of packed codes that leaves each vector in `to` as it is unpacked.
@@ -78,10 +76,35 @@ struct UnpackingCodes {
     EXLKIT_INLINE Bytes get(int half, int digit) const {
         return to.template get<Quad>(half, digit) = from.template get<Quad>(half, digit);
     }
-    EXLKIT_INLINE void advance() {
-        from.advance();
-        to.advance();
+};
+
+// These three go through consecutive blocks, in each of the forms above.
+template <int Bits>
+struct PackedCursor {
+    const uint8_t* data;
+    int strip;
+    const Place* place;
+
+    EXLKIT_INLINE PackedCodes<Bits> next() { return {data + place++->in_strip(strip)}; }
+};
+
+template <int Digits>
+struct UnpackedCursor {
+    Bytes* vectors;
+
+    EXLKIT_INLINE UnpackedCodes<Digits> next() {
+        const UnpackedCodes<Digits> block{vectors};
+        vectors += block.kVectors;
+        return block;
     }
+};
+
+template <int Bits>
+struct UnpackingCursor {
+    PackedCursor<Bits> from;
+    UnpackedCursor<DotsFor<Bits>::kDigits> to;
+
+    EXLKIT_INLINE UnpackingCodes<Bits> next() { return {from.next(), to.next()}; }
 };
 
 // For both halves of a strip, weight = scale * (unpacked code + offset).
@@ -126,15 +149,14 @@ EXLKIT_INLINE void add_block(Dots (&dots)[Height], Codes codes, const Activation
 }
 
 // Adds a segment's products to the sums of a tile. `x` is [block][stride rows].
-template <class Dots, int Height, class Codes>
-EXLKIT_INLINE void add_tile(Codes codes, int blocks, const Header& header, const ActivationBlock* x,
-                            size_t stride, float* sums) {
+template <class Dots, int Height, class Cursor>
+EXLKIT_INLINE void add_tile(Cursor codes, int blocks, const Header& header,
+                            const ActivationBlock* x, size_t stride, float* sums) {
     using Steps = std::make_integer_sequence<int, kQuadsPerBlock * Dots::kDigits>;
     Dots dots[Height] = {};
     const ActivationBlock* block = x;
     do {
-        add_block(dots, codes, block, Steps());
-        codes.advance();
+        add_block(dots, codes.next(), block, Steps());
         block += stride;
     } while (--blocks > 0);
     hold_back_loads();
@@ -155,7 +177,7 @@ template <class Dots, int Height>
 EXLKIT_INLINE void add_tiles(Bytes* unpacked, int blocks, const Header& header,
                              const ActivationBlock* x, size_t stride, int rows, float* sums) {
     for (; rows >= Height; rows -= Height, x += Height, sums += Height * kStrip) {
-        add_tile<Dots, Height>(UnpackedCodes<Dots::kDigits>{unpacked}, blocks, header, x, stride,
+        add_tile<Dots, Height>(UnpackedCursor<Dots::kDigits>{unpacked}, blocks, header, x, stride,
                                sums);
     }
     if constexpr (Height > 1)
@@ -174,6 +196,7 @@ struct StripRun {
     const uint8_t* data;
     int strip;
     const Segment *first, *end;
+    const Place* blocks;
     bool symmetric;
     // Room for one segment's codes. Were it a kernel's own, GCC would try to hold it in registers.
     Bytes* unpacked;
@@ -189,12 +212,13 @@ EXLKIT_INLINE void prefetch_header(const uint8_t* header) {
 // Adds the products of rows that make exactly one tile.
 template <int Bits, bool SingleBlocks, int Height>
 EXLKIT_NOINLINE void add_one_tile(const StripRun& run, const ActivationBlock* x, float* sums) {
+    PackedCursor<Bits> codes{run.data, run.strip, run.blocks};
     for (const Segment* segment = run.first; segment != run.end; ++segment) {
         prefetch_header(run.at(segment->header));
         const Header header = read_header<Bits>(run.at(segment->header), run.symmetric);
-        const PackedCodes<Bits> codes{run.at(segment->codes)};
         const int blocks = SingleBlocks ? 1 : segment->blocks;
         add_tile<DotsFor<Bits>, Height>(codes, blocks, header, x, Height, sums);
+        codes.place += blocks;
         x += blocks * Height;
     }
 }
@@ -204,21 +228,21 @@ template <int Bits, bool SingleBlocks>
 EXLKIT_NOINLINE void add_many_tiles(const StripRun& run, const ActivationBlock* x, int rows,
                                     float* sums) {
     using Dots = DotsFor<Bits>;
-    Bytes* const unpacked = run.unpacked;
+    UnpackingCursor<Bits> codes{{run.data, run.strip, run.blocks}, {run.unpacked}};
     for (const Segment* segment = run.first; segment != run.end; ++segment) {
         prefetch_header(run.at(segment->header));
         const Header header = read_header<Bits>(run.at(segment->header), run.symmetric);
         const int blocks = SingleBlocks ? 1 : segment->blocks;
-        const UnpackingCodes<Bits> codes{{run.at(segment->codes)}, {unpacked}};
         add_tile<Dots, kTileRows>(codes, blocks, header, x, rows, sums);
         int row = kTileRows;
         for (; row + kTileRows <= rows; row += kTileRows) {
             add_tile<Dots, kTileRows>(codes.to, blocks, header, x + row, rows, sums + row * kStrip);
         }
         if (row < rows) {
-            add_last_rows<Dots>(unpacked, blocks, header, x + row, rows, rows - row,
+            add_last_rows<Dots>(run.unpacked, blocks, header, x + row, rows, rows - row,
                                 sums + row * kStrip);
         }
+        codes.from.place += blocks;
         x += blocks * rows;
     }
 }
@@ -252,9 +276,10 @@ constexpr decltype(&add_run<4>) kByWidth[] = {nullptr,    nullptr,    add_run<2>
 EXLKIT_INLINE void add_residue(const Matrix& matrix, int strip, const Residue& residue,
                                float* sums) {
     Segment segment = matrix.segments[residue.segment];
-    segment.codes.offset += residue.block * segment.bits * kPlaneBytes;
     segment.blocks = 1;
-    const StripRun run{matrix.data.get(), strip, &segment, &segment + 1, matrix.symmetric, nullptr};
+    const StripRun run{
+        matrix.data.get(), strip,  &segment, &segment + 1, &matrix.blocks[residue.block],
+        matrix.symmetric,  nullptr};
     kByWidth[segment.bits](run, &residue.values, 1, sums);
 }
 
@@ -264,9 +289,13 @@ void add_quantized_strip(const Matrix& matrix, int strip, const ActivationBatch&
         Bytes unpacked[kMaxSegmentBlocks * UnpackedCodes<DotsFor<8>::kDigits>::kVectors];
     const Segment* segments = matrix.segments.data();
     for (const SegmentRun& run : matrix.runs) {
-        const StripRun part{
-            matrix.data.get(), strip,   segments + run.first_segment, segments + run.end_segment,
-            matrix.symmetric,  unpacked};
+        const StripRun part{matrix.data.get(),
+                            strip,
+                            segments + run.first_segment,
+                            segments + run.end_segment,
+                            &matrix.blocks[run.first_block],
+                            matrix.symmetric,
+                            unpacked};
         const ActivationBlock* x = batch.blocks + size_t(run.first_block) * batch.rows;
         kByWidth[run.bits](part, x, batch.rows, sums);
     }
