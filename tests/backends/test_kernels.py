@@ -64,6 +64,20 @@ def test_mixed_widths_and_odd_shapes(runtime):
         assert np.array_equal(found[-1:], multiply(runtime, weight, rows[-1:], bias=bias))
 
 
+def test_zero_points_are_dropped_only_if_all_are_in_the_middle(runtime):
+    rng = np.random.default_rng(0)
+    implied, _ = weight_of(rng, [(4, 32), (8, 64), (3, 32)], 40, symmetric=True)
+    zeros = np.repeat(np.array([[8], [128], [4]], np.uint8), 40, axis=1)
+    stated = dataclasses.replace(implied, zeros=zeros)
+    rows = rng.choice([-1, 1], (3, 128))  # these round exactly
+    assert pack(runtime, stated).nbytes == pack(runtime, implied).nbytes
+    assert np.array_equal(multiply(runtime, stated, rows), multiply(runtime, implied, rows))
+
+    zeros[-1, -1] += 1
+    assert pack(runtime, stated).nbytes > pack(runtime, implied).nbytes
+    assert relative_error(multiply(runtime, stated, rows), rows @ stated.decode().T) < 1e-5
+
+
 @pytest.mark.parametrize("bits", WIDTHS)
 @pytest.mark.parametrize("fill", [0, -1, None])
 def test_extreme_values_do_not_overflow(runtime, bits, fill):

@@ -29,10 +29,18 @@ def pack(
         group_bits=weight.group_bits,
         group_sizes=weight.group_sizes,
         scales=weight.scales.view(np.uint16),
-        zeros=weight.zeros,
+        zeros=None if _is_symmetric(weight) else weight.zeros,
         outputs=weight.outputs,
         bias=bias,
     )
+
+
+def _is_symmetric(weight: QuantizedWeight) -> bool:
+    """Return whether every zero point is the middle code, so that none needs to be kept or read."""
+    if weight.zeros is None:
+        return True
+    middles = 1 << (weight.group_bits - 1)
+    return bool((weight.zeros[:, : weight.outputs] == middles[:, None]).all())
 
 
 class MatrixLoader:
