@@ -18,10 +18,13 @@ static_assert(kStrip <= kMaxStrip);
 #include "elementwise.h"
 
 #include "activations.h"
+#include "codes.h"
 #include "floats.h"
-#include "quantized.h"
+
+#include "tile.h"
 
 #include "attention.h"
+#include "quantized.h"
 
 namespace exlkit {
 namespace {

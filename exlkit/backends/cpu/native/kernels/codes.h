@@ -1,0 +1,113 @@
+// Reads the codes and the headers of a quantised strip into vectors.
+#pragma once
+
+namespace exlkit {
+namespace {
+
+constexpr int kPlaneBytes = 4 * kStrip;
+
+// What must be added to an unpacked code to give the stored one.
+template <int Bits>
+constexpr int kCodeBias = kSignedCodes && Bits == 8 ? 128 : 0;
+
+// A block of codes as matrix.h stores it.
+template <int Bits>
+struct PackedCodes {
+    const uint8_t* planes;
+
+    template <int Quad>
+    EXLKIT_INLINE Bytes get(int half, int digit) const {
+        constexpr int plane = Quad * Bits / 8, shift = Quad * Bits % 8;
+        constexpr int mask = (1 << Bits) - 1, low_mask = mask & (0xff >> shift);
+        const uint8_t* first = planes + plane * kPlaneBytes + half * sizeof(Bytes);
+        const Bytes bytes = load_bytes(first);
+        // Each cache line prefetches one other when it is first read. A burst of them would stall.
+        const bool opens_plane = shift < Bits && digit == 0;
+        const bool starts_line = half * sizeof(Bytes) % kCacheLine == 0;
+        if (opens_plane && starts_line) prefetch(first, kBankPrefetchDistance);
+        if constexpr (DotsFor<Bits>::kDigits == 2) {
+            return digit == 0 ? field<0, 15>(bytes) : field<4, 15>(bytes);
+        } else if constexpr (Bits == 8) {
+            return bit_xor(bytes, splat_bytes(kCodeBias<Bits>));
+        } else if constexpr (shift + Bits <= 8) {
+            return field<shift, mask>(bytes);
+        } else {
+            const Bytes next = load_bytes(first + kPlaneBytes);
+            return bit_xor(field<shift, low_mask>(bytes), field<shift - 8, mask & ~low_mask>(next));
+        }
+    }
+};
+
+// A block of codes at one byte each: [quad][digit][half].
+template <int Digits>
+struct UnpackedCodes {
+    static constexpr int kVectors = kQuadsPerBlock * Digits * 2;
+    Bytes* vectors;
+
+    template <int Quad>
+    EXLKIT_INLINE Bytes& get(int half, int digit) const {
+        return vectors[(Quad * Digits + digit) * 2 + half];
+    }
+};
+
+// A block of packed codes that leaves each vector in `to` as it is unpacked.
+template <int Bits>
+struct UnpackingCodes {
+    PackedCodes<Bits> from;
+    UnpackedCodes<DotsFor<Bits>::kDigits> to;
+
+    template <int Quad>
+    EXLKIT_INLINE Bytes get(int half, int digit) const {
+        return to.template get<Quad>(half, digit) = from.template get<Quad>(half, digit);
+    }
+};
+
+// These three go through consecutive blocks, in each of the forms above.
+template <int Bits>
+struct PackedCursor {
+    const uint8_t* data;
+    int strip;
+    const Place* place;
+
+    EXLKIT_INLINE PackedCodes<Bits> next() { return {data + place++->in_strip(strip)}; }
+};
+
+template <int Digits>
+struct UnpackedCursor {
+    Bytes* vectors;
+
+    EXLKIT_INLINE UnpackedCodes<Digits> next() {
+        const UnpackedCodes<Digits> block{vectors};
+        vectors += block.kVectors;
+        return block;
+    }
+};
+
+template <int Bits>
+struct UnpackingCursor {
+    PackedCursor<Bits> from;
+    UnpackedCursor<DotsFor<Bits>::kDigits> to;
+
+    EXLKIT_INLINE UnpackingCodes<Bits> next() { return {from.next(), to.next()}; }
+};
+
+// For both halves of a strip, weight = scale * (unpacked code + offset).
+struct Header {
+    Floats scale[2], offset[2];
+};
+
+template <int Bits>
+EXLKIT_INLINE Header read_header(const uint8_t* stored, bool symmetric) {
+    Header header;
+    EXLKIT_UNROLL
+    for (int half = 0; half < 2; ++half) {
+        const uint8_t* zeros = stored + kStrip * sizeof(Half) + half * kLanes;
+        const Floats zero = symmetric ? splat(1 << (Bits - 1)) : load(zeros);
+        header.scale[half] = load(reinterpret_cast<const Half*>(stored) + half * kLanes);
+        header.offset[half] = subtract(splat(kCodeBias<Bits>), zero);
+    }
+    return header;
+}
+
+}  // namespace
+}  // namespace exlkit
