@@ -62,14 +62,22 @@ struct UnpackingCodes {
     }
 };
 
+// One strip of a quantised matrix.
+struct Strip {
+    const uint8_t* data;
+    int index;
+    bool symmetric;
+
+    EXLKIT_INLINE const uint8_t* at(Place place) const { return data + place.in_strip(index); }
+};
+
 // These three go through consecutive blocks, in each of the forms above.
 template <int Bits>
 struct PackedCursor {
-    const uint8_t* data;
-    int strip;
+    Strip strip;
     const Place* place;
 
-    EXLKIT_INLINE PackedCodes<Bits> next() { return {data + place++->in_strip(strip)}; }
+    EXLKIT_INLINE PackedCodes<Bits> next() { return {strip.at(*place++)}; }
 };
 
 template <int Digits>
@@ -97,12 +105,15 @@ struct Header {
 };
 
 template <int Bits>
-EXLKIT_INLINE Header read_header(const uint8_t* stored, bool symmetric) {
+EXLKIT_INLINE Header read_header(const Strip& strip, const Segment& segment) {
+    const uint8_t* stored = strip.at(segment.header);
+    for (int line = 0; line < 3 * kStrip; line += kCacheLine)
+        prefetch(stored, kBankPrefetchDistance + line);
     Header header;
     EXLKIT_UNROLL
     for (int half = 0; half < 2; ++half) {
         const uint8_t* zeros = stored + kStrip * sizeof(Half) + half * kLanes;
-        const Floats zero = symmetric ? splat(1 << (Bits - 1)) : load(zeros);
+        const Floats zero = strip.symmetric ? splat(1 << (Bits - 1)) : load(zeros);
         header.scale[half] = load(reinterpret_cast<const Half*>(stored) + half * kLanes);
         header.offset[half] = subtract(splat(kCodeBias<Bits>), zero);
     }

@@ -32,29 +32,19 @@ EXLKIT_NOINLINE void add_last_rows(Bytes* unpacked, int blocks, const Header& he
 
 // A run of segments within one strip. It is passed by reference, since a copy on the stack stalls.
 struct StripRun {
-    const uint8_t* data;
-    int strip;
+    Strip strip;
     const Segment *first, *end;
     const Place* blocks;
-    bool symmetric;
     // Room for one segment's codes. Were it a kernel's own, GCC would try to hold it in registers.
     Bytes* unpacked;
-
-    EXLKIT_INLINE const uint8_t* at(Place place) const { return data + place.in_strip(strip); }
 };
-
-EXLKIT_INLINE void prefetch_header(const uint8_t* header) {
-    for (int line = 0; line < 3 * kStrip; line += kCacheLine)
-        prefetch(header, kBankPrefetchDistance + line);
-}
 
 // Adds the products of rows that make exactly one tile.
 template <int Bits, bool SingleBlocks, int Height>
 EXLKIT_NOINLINE void add_one_tile(const StripRun& run, const ActivationBlock* x, float* sums) {
-    PackedCursor<Bits> codes{run.data, run.strip, run.blocks};
+    PackedCursor<Bits> codes{run.strip, run.blocks};
     for (const Segment* segment = run.first; segment != run.end; ++segment) {
-        prefetch_header(run.at(segment->header));
-        const Header header = read_header<Bits>(run.at(segment->header), run.symmetric);
+        const Header header = read_header<Bits>(run.strip, *segment);
         const int blocks = SingleBlocks ? 1 : segment->blocks;
         add_tile<DotsFor<Bits>, Height>(codes, blocks, header, x, Height, sums);
         codes.place += blocks;
@@ -64,21 +54,20 @@ EXLKIT_NOINLINE void add_one_tile(const StripRun& run, const ActivationBlock* x,
 
 // Adds the products of more rows than one tile holds.
 template <int Bits, bool SingleBlocks>
-EXLKIT_NOINLINE void add_many_tiles(const StripRun& run, const ActivationBlock* x, int rows,
+EXLKIT_NOINLINE void add_many_tiles(const StripRun& run, const ActivationBlock* x, size_t rows,
                                     float* sums) {
     using Dots = DotsFor<Bits>;
-    UnpackingCursor<Bits> codes{{run.data, run.strip, run.blocks}, {run.unpacked}};
+    UnpackingCursor<Bits> codes{{run.strip, run.blocks}, {run.unpacked}};
     for (const Segment* segment = run.first; segment != run.end; ++segment) {
-        prefetch_header(run.at(segment->header));
-        const Header header = read_header<Bits>(run.at(segment->header), run.symmetric);
+        const Header header = read_header<Bits>(run.strip, *segment);
         const int blocks = SingleBlocks ? 1 : segment->blocks;
         add_tile<Dots, kTileRows>(codes, blocks, header, x, rows, sums);
-        int row = kTileRows;
+        size_t row = kTileRows;
         for (; row + kTileRows <= rows; row += kTileRows) {
             add_tile<Dots, kTileRows>(codes.to, blocks, header, x + row, rows, sums + row * kStrip);
         }
         if (row < rows) {
-            add_last_rows<Dots>(run.unpacked, blocks, header, x + row, rows, rows - row,
+            add_last_rows<Dots>(run.unpacked, blocks, header, x + row, rows, int(rows - row),
                                 sums + row * kStrip);
         }
         codes.from.place += blocks;
@@ -112,29 +101,23 @@ constexpr decltype(&add_run<4>) kByWidth[] = {nullptr,    nullptr,    add_run<2>
                                               add_run<6>, nullptr,    add_run<8>};
 
 // A residue is a segment of one block, for one row.
-EXLKIT_INLINE void add_residue(const Matrix& matrix, int strip, const Residue& residue,
+EXLKIT_INLINE void add_residue(const Matrix& matrix, const Strip& strip, const Residue& residue,
                                float* sums) {
     Segment segment = matrix.segments[residue.segment];
     segment.blocks = 1;
-    const StripRun run{
-        matrix.data.get(), strip,  &segment, &segment + 1, &matrix.blocks[residue.block],
-        matrix.symmetric,  nullptr};
+    const StripRun run{strip, &segment, &segment + 1, &matrix.blocks[residue.block], nullptr};
     kByWidth[segment.bits](run, &residue.values, 1, sums);
 }
 
-void add_quantized_strip(const Matrix& matrix, int strip, const ActivationBatch& batch,
+void add_quantized_strip(const Matrix& matrix, int index, const ActivationBatch& batch,
                          float* sums) {
-    alignas(kCacheLine)
-        Bytes unpacked[kMaxSegmentBlocks * UnpackedCodes<DotsFor<8>::kDigits>::kVectors];
+    using WidestCodes = UnpackedCodes<DotsFor<8>::kDigits>;
+    alignas(kCacheLine) Bytes unpacked[kMaxSegmentBlocks * WidestCodes::kVectors];
+    const Strip strip{matrix.data.get(), index, matrix.symmetric};
     const Segment* segments = matrix.segments.data();
     for (const SegmentRun& run : matrix.runs) {
-        const StripRun part{matrix.data.get(),
-                            strip,
-                            segments + run.first_segment,
-                            segments + run.end_segment,
-                            &matrix.blocks[run.first_block],
-                            matrix.symmetric,
-                            unpacked};
+        const StripRun part{strip, segments + run.first_segment, segments + run.end_segment,
+                            &matrix.blocks[run.first_block], unpacked};
         const ActivationBlock* x = batch.blocks + size_t(run.first_block) * batch.rows;
         kByWidth[run.bits](part, x, batch.rows, sums);
     }
