@@ -137,7 +137,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/python
-	@echo "Installing exlkit into $(VENV) and compiling its kernels, which takes about a minute"
+	@echo "Installing exlkit into $(VENV) and compiling its kernels, which takes a minute or two"
 	@rm -f exlkit/backends/cpu/_native.*.so
 	@$(BIN)/python -m pip install --quiet --editable .
 	@$(BIN)/python -c 'import exlkit.backends.cpu._native' 2>/dev/null && touch $@ || \
