@@ -115,7 +115,7 @@ def test_an_outlier_does_not_flatten_its_neighbours(runtime, bits):
 @pytest.mark.parametrize("bits", WIDTHS)
 @pytest.mark.parametrize("ratio", [3, 7, 100, 500])
 def test_a_quiet_block_keeps_its_precision_beside_loud_ones(runtime, bits, ratio):
-    """Rounding every block to the scale of the loudest would fail this from a ratio of 3."""
+    """The blocks of a group share a unit, and yet each is rounded to a scale near its own."""
     rng = np.random.default_rng(bits)
     weight, matrix = weight_of(rng, [(bits, 128)], 64)
     quiet, loud = weight.inputs[:32], weight.inputs[32:]

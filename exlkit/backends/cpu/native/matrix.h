@@ -105,7 +105,7 @@ constexpr int kMaxMultiple = 512;
 // their products can be added as integers.
 struct ActivationBlock {
     int8_t codes[kBlock];
-    float scale;       // unit * multiple
+    float scale;       // unit * multiple, stored so that wide_dots.h need not compute it
     int32_t multiple;  // from 1 to kMaxMultiple, in each of the two int16
     float unit;
     float sum;  // of the rounded values of the whole segment; only its first block holds this
