@@ -8,6 +8,7 @@
 // Everything that kernels/ uses is included here, before any instruction set is switched on.
 // Otherwise the linker might keep an AVX2 copy of an inline function for all callers.
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cmath>
 #include <cstring>
@@ -33,7 +34,7 @@ struct Norm {
 struct KernelTable {
     const char* name;
     int strip_width;
-    int banks;  // of a quantised matrix
+    int banks;  // for each half of a quantised matrix
 
     // Fills one row of the batch. The scratch holds quantize_scratch(layout) floats.
     void (*quantize_row)(const InputLayout&, const float* input, const ActivationBatch&, int row,

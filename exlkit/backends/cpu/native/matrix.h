@@ -1,23 +1,23 @@
 // How weights and activations lie in memory.
 //
-// A matrix is cut into strips of outputs. A strip is two vectors wide, so its width W is 16 or 32,
-// depending on the instruction set.
+// A matrix is cut into strips of outputs. A strip has two halves, each as wide as a vector. That is
+// L = 8 or 16 outputs, depending on the instruction set.
 //
-//   float strip      [input][W outputs], in the checkpoint's own type
-//   quantised strip  for each group: a header, then its blocks of 32 inputs
-//   header           W half scales, then W byte zero points unless the matrix is symmetric
-//   block            [`bits` planes][W outputs][4 bytes]
+//   float strip     [input][2 L outputs], in the checkpoint's own type
+//   quantised half  for each group: a header, then its blocks of 32 inputs
+//   header          L float16 scales, then L byte zero points unless the matrix is symmetric
+//   block           [`bits` planes][L outputs][4 bytes]
 //
 // Byte j of an output, read down the planes, is a little-endian stream of 8 codes: those of the
 // block's inputs j, j + 4, ..., j + 28. So a shift and a mask of a plane give a "quad", four
 // neighbouring inputs for each output, which is what a byte dot-product instruction takes. Every
 // width is stored at its own size.
 //
-// Some processors read memory much faster from several places at once. A quantised matrix is
-// therefore stored as one or more banks, to which the blocks of a strip are dealt in turn. A header
-// goes with its group's first block. A bank holds its share of the first strip, then of the second,
-// and so on. Going through the strips in order thus reads all banks side by side, and each of them
-// sequentially.
+// Some processors read memory much faster from several places at once. The first halves of all
+// quantised strips are therefore stored together, and the second halves in the same way after them.
+// Each of the two is one or more banks, to which the blocks are dealt in turn. A header goes with
+// its group's first block. A bank holds its share of the first strip, then of the second, and so
+// on. Going through the strips in order thus reads all banks side by side, and each sequentially.
 #pragma once
 
 #include <cstdint>
@@ -52,7 +52,7 @@ struct InputLayout {
     }
 };
 
-// Where something of every strip lies in a matrix's data.
+// Where something of every strip's first half lies in a matrix's data.
 struct Place {
     uint32_t offset, stride;  // in bytes: in the first strip, and from each strip to the next
 
@@ -88,6 +88,7 @@ struct Matrix {
     std::vector<LowRankUpdate> updates;  // by adapter; null matrices where it changes nothing
 
     bool symmetric = true;
+    size_t half_distance = 0;  // in bytes, from the first half of a strip to the second
     std::shared_ptr<const InputLayout> layout;
     std::vector<Place> blocks;
     std::vector<Segment> segments;
@@ -95,8 +96,9 @@ struct Matrix {
 
     int strips() const { return ceil_div(outputs, strip_width); }
     uint8_t* float_strip(int index) const { return data.get() + index * strip_bytes; }
-    int header_bytes() const { return strip_width * (symmetric ? 2 : 3); }
-    int plane_bytes() const { return 4 * strip_width; }
+    int half_width() const { return strip_width / 2; }
+    int header_bytes() const { return half_width() * (symmetric ? 2 : 3); }
+    int plane_bytes() const { return 4 * half_width(); }
 };
 
 constexpr int kMaxMultiple = 512;

@@ -12,6 +12,9 @@ constexpr int kMaxWidth = 1 << 22;
 // runs.
 constexpr int kColumns = 16;
 constexpr int kColumnsPerTask = 256;
+// Sizes are often multiples of 4 KiB. Without a gap, all banks would be read in the same cache
+// sets.
+constexpr size_t kBankGap = 17 * kCacheLine;
 
 Matrix sized(const Runtime& runtime, Storage storage, int outputs, int inputs) {
     require(outputs > 0 && outputs <= kMaxWidth && inputs > 0 && inputs <= kMaxWidth,
@@ -78,8 +81,9 @@ void place_blocks(Matrix& matrix, const std::vector<int>& segment_groups, int ba
     for (const std::vector<Piece>& bank : dealt) {
         size_t stride = 0;
         for (const Piece& piece : bank) stride += piece.bytes;
-        size_t offset = matrix.strip_bytes * matrix.strips();
-        matrix.strip_bytes += stride;
+        size_t offset = matrix.half_distance + kBankGap;
+        matrix.half_distance = offset + stride * matrix.strips();
+        matrix.strip_bytes += 2 * stride;
         require(matrix.strip_bytes * matrix.strips() <= UINT32_MAX,
                 "a quantised matrix must be smaller than 4 GiB");
         for (const Piece& piece : bank) {
@@ -97,7 +101,13 @@ void allocate_strips(Runtime& runtime, Matrix& matrix, InputLayout layout,
     if (is_in_order(layout)) layout.sources = {};
     matrix.layout = runtime.share_layout(std::move(layout));
     place_blocks(matrix, segment_groups, runtime.kernels.banks);
-    matrix.data = runtime.arena.take(matrix.strip_bytes * matrix.strips());
+    matrix.data = runtime.arena.take(2 * matrix.half_distance);
+}
+
+// The start of a header or a block, in the half of a strip that holds this output.
+uint8_t* locate(const Matrix& matrix, Place place, int output) {
+    const int strip = output / matrix.strip_width, half = output / matrix.half_width() % 2;
+    return matrix.data.get() + place.in_strip(strip) + half * matrix.half_distance;
 }
 
 // planes[p][n] is the four bytes of output n in plane p.
@@ -129,7 +139,7 @@ void read_codes(const QuantizedSource& source, int64_t offset, int bits, int col
 
 // Packs one block of up to kColumns outputs. An offset of -1 is padding, whose activation is 0.
 void pack_block(const QuantizedSource& source, const int64_t* offsets, int bits, int column,
-                int columns, uint8_t* target, int plane_bytes) {
+                int columns, const Matrix& matrix, Place place) {
     Planes planes = {};
     uint32_t codes[kColumns] = {};
     for (int input = 0; input < kBlock && offsets[input] >= 0; ++input) {
@@ -141,8 +151,10 @@ void pack_block(const QuantizedSource& source, const int64_t* offsets, int bits,
         }
         deposit(planes, bits, input, codes);
     }
-    for (int plane = 0; plane < bits; ++plane) {
-        std::memcpy(target + plane * plane_bytes, planes[plane], sizeof planes[plane]);
+    for (int n = 0; n < columns; n += matrix.half_width()) {
+        uint8_t* target = locate(matrix, place, column + n);
+        for (int plane = 0; plane < bits; ++plane, target += matrix.plane_bytes())
+            std::memcpy(target, planes[plane] + n, matrix.plane_bytes());
     }
 }
 
@@ -150,18 +162,18 @@ void pack_block(const QuantizedSource& source, const int64_t* offsets, int bits,
 void pack_segment(const QuantizedSource& source, const int64_t* offsets, int group,
                   const Segment& segment, int first_block, int column, const Matrix& matrix) {
     const int columns = std::min(kColumns, matrix.outputs - column);
-    const int lane = column % matrix.strip_width;
-    const int strip = column / matrix.strip_width;
     for (int block = first_block; block < first_block + segment.blocks; ++block) {
-        uint8_t* codes = matrix.data.get() + matrix.blocks[block].in_strip(strip) + 4 * lane;
-        pack_block(source, offsets + block * kBlock, segment.bits, column, columns, codes,
-                   matrix.plane_bytes());
+        pack_block(source, offsets + block * kBlock, segment.bits, column, columns, matrix,
+                   matrix.blocks[block]);
     }
-    uint8_t* scales = matrix.data.get() + segment.header.in_strip(strip);
-    uint8_t* zeros = scales + matrix.strip_width * sizeof(Half);
-    const size_t first = size_t(group) * source.columns + column;
-    std::memcpy(scales + lane * sizeof(Half), source.scales + first, columns * sizeof(Half));
-    if (source.zeros) std::memcpy(zeros + lane, source.zeros + first, columns);
+    for (int n = 0; n < columns; n += matrix.half_width()) {
+        uint8_t* scales = locate(matrix, segment.header, column + n);
+        uint8_t* zeros = scales + matrix.half_width() * sizeof(Half);
+        const size_t first = size_t(group) * source.columns + column + n;
+        const int count = std::min(matrix.half_width(), columns - n);
+        std::memcpy(scales, source.scales + first, count * sizeof(Half));
+        if (source.zeros) std::memcpy(zeros, source.zeros + first, count);
+    }
 }
 
 template <class Body>
@@ -278,12 +290,14 @@ Matrix pack_floats_as_int8(Runtime& runtime, const FloatSource& source) {
     const int width = matrix.strip_width;
     with_values(source, [&](const auto* values) {
         runtime.pool.run(matrix.strips(), [&](int strip, int) {
-            for (int n = 0; n < std::min(width, source.outputs - strip * width); ++n) {
-                const auto* row = values + size_t(strip * width + n) * source.inputs;
+            const int end = std::min((strip + 1) * width, source.outputs);
+            for (int output = strip * width; output < end; ++output) {
+                const auto* row = values + size_t(output) * source.inputs;
+                const int lane = output % matrix.half_width();
                 for (int block = 0; block < blocks; ++block) {
                     round_group(row + block * kBlock,
-                                std::min(kBlock, source.inputs - block * kBlock), n, matrix,
-                                matrix.data.get() + matrix.segments[block].header.in_strip(strip));
+                                std::min(kBlock, source.inputs - block * kBlock), lane, matrix,
+                                locate(matrix, matrix.segments[block].header, output));
                 }
             }
         });

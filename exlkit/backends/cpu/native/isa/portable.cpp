@@ -11,7 +11,7 @@ constexpr int kLanes = 8;
 // vectors wide.
 constexpr int kFloatTileRows = 4;
 constexpr int kIntegerTileRows = 1;
-// How many places a product reads a quantised matrix from at once. See matrix.h.
+// The banks for each half of a quantised matrix, which a product reads side by side. See matrix.h.
 constexpr int kBanks = 1;
 // Whether `products` reads the codes as signed bytes. The activations are always signed.
 constexpr bool kSignedCodes = true;

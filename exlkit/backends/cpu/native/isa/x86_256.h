@@ -6,7 +6,7 @@ namespace {
 
 constexpr int kLanes = 8;
 constexpr int kFloatTileRows = 6;
-constexpr int kBanks = 3;
+constexpr int kBanks = 2;
 constexpr bool kSignedCodes = false;
 
 using Floats = __m256;

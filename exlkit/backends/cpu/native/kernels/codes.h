@@ -4,7 +4,10 @@
 namespace exlkit {
 namespace {
 
-constexpr int kPlaneBytes = 4 * kStrip;
+constexpr int kPlaneBytes = sizeof(Bytes);
+
+// Where a header or a block starts, in each half of a strip.
+using Halves = std::array<const uint8_t*, 2>;
 
 // What must be added to an unpacked code to give the stored one.
 template <int Bits>
@@ -13,17 +16,17 @@ constexpr int kCodeBias = kSignedCodes && Bits == 8 ? 128 : 0;
 // A block of codes as matrix.h stores it.
 template <int Bits>
 struct PackedCodes {
-    const uint8_t* planes;
+    Halves planes;
 
     template <int Quad>
     EXLKIT_INLINE Bytes get(int half, int digit) const {
         constexpr int plane = Quad * Bits / 8, shift = Quad * Bits % 8;
         constexpr int mask = (1 << Bits) - 1, low_mask = mask & (0xff >> shift);
-        const uint8_t* first = planes + plane * kPlaneBytes + half * sizeof(Bytes);
+        const uint8_t* first = planes[half] + plane * kPlaneBytes;
         const Bytes bytes = load_bytes(first);
         // Each cache line prefetches one other when it is first read. A burst of them would stall.
         const bool opens_plane = shift < Bits && digit == 0;
-        const bool starts_line = half * sizeof(Bytes) % kCacheLine == 0;
+        const bool starts_line = plane * kPlaneBytes % kCacheLine == 0;
         if (opens_plane && starts_line) prefetch(first, kBankPrefetchDistance);
         if constexpr (DotsFor<Bits>::kDigits == 2) {
             return digit == 0 ? field<0, 15>(bytes) : field<4, 15>(bytes);
@@ -65,10 +68,14 @@ struct UnpackingCodes {
 // One strip of a quantised matrix.
 struct Strip {
     const uint8_t* data;
+    size_t half_distance;
     int index;
     bool symmetric;
 
-    EXLKIT_INLINE const uint8_t* at(Place place) const { return data + place.in_strip(index); }
+    EXLKIT_INLINE Halves at(Place place) const {
+        const uint8_t* first = data + place.in_strip(index);
+        return {first, first + half_distance};
+    }
 };
 
 // These three go through consecutive blocks, in each of the forms above.
@@ -106,15 +113,14 @@ struct Header {
 
 template <int Bits>
 EXLKIT_INLINE Header read_header(const Strip& strip, const Segment& segment) {
-    const uint8_t* stored = strip.at(segment.header);
-    for (int line = 0; line < 3 * kStrip; line += kCacheLine)
-        prefetch(stored, kBankPrefetchDistance + line);
+    const Halves stored = strip.at(segment.header);
     Header header;
     EXLKIT_UNROLL
     for (int half = 0; half < 2; ++half) {
-        const uint8_t* zeros = stored + kStrip * sizeof(Half) + half * kLanes;
+        prefetch(stored[half], kBankPrefetchDistance);
+        const uint8_t* zeros = stored[half] + kLanes * sizeof(Half);
         const Floats zero = strip.symmetric ? splat(1 << (Bits - 1)) : load(zeros);
-        header.scale[half] = load(reinterpret_cast<const Half*>(stored) + half * kLanes);
+        header.scale[half] = load(reinterpret_cast<const Half*>(stored[half]));
         header.offset[half] = subtract(splat(kCodeBias<Bits>), zero);
     }
     return header;

@@ -113,7 +113,7 @@ void add_quantized_strip(const Matrix& matrix, int index, const ActivationBatch&
                          float* sums) {
     using WidestCodes = UnpackedCodes<DotsFor<8>::kDigits>;
     alignas(kCacheLine) Bytes unpacked[kMaxSegmentBlocks * WidestCodes::kVectors];
-    const Strip strip{matrix.data.get(), index, matrix.symmetric};
+    const Strip strip{matrix.data.get(), matrix.half_distance, index, matrix.symmetric};
     const Segment* segments = matrix.segments.data();
     for (const SegmentRun& run : matrix.runs) {
         const StripRun part{strip, segments + run.first_segment, segments + run.end_segment,

@@ -8,8 +8,8 @@ namespace {
 constexpr int kStrip = 2 * kLanes;
 // Wider vectors use up a strip sooner, so they must ask for it further ahead.
 constexpr ptrdiff_t kPrefetchDistance = kLanes == 16 ? 6144 : 4096;
-// Several banks are each read more slowly than one would be, and so want a shorter distance.
-constexpr ptrdiff_t kBankPrefetchDistance = kBanks == 1 ? kPrefetchDistance : 1024;
+// The banks of a quantised matrix are read side by side, and so share that distance.
+constexpr ptrdiff_t kBankPrefetchDistance = kPrefetchDistance / (2 * kBanks);
 static_assert(kStrip <= kMaxStrip);
 }  // namespace
 }  // namespace exlkit
