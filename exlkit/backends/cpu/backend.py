@@ -65,7 +65,7 @@ class CpuBackend:
             vocab_size=decoder.vocab_size,
         )
         self._adapter_numbers = {name: number for number, name in enumerate(adapters)}
-        self._embedding_scale = np.float32(decoder.embedding_scale)
+        self._embedding_scale = decoder.embedding_scale
         self._has_head = layers is None
         layer_count = len(decoder.layers) if layers is None else layers
         stored_head = weights.linears[HEAD]
@@ -140,7 +140,8 @@ class CpuBackend:
     def _embed(self, spans: Sequence[Span]) -> NDArray[np.float32]:
         """Return the input of the first layer. An image's rows are taken as they are, unscaled."""
         rows = self._embedding.rows([token for span in spans for token in span.tokens])
-        rows *= self._embedding_scale
+        if self._embedding_scale != 1:
+            rows *= self._embedding_scale
         first_row = 0
         for span in spans:
             if span.embeddings is not None:

@@ -22,7 +22,7 @@ class EmbeddingInMemory:
 
     def rows(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         """Return a new array with each token's embedding."""
-        return to_float32(self._table[tokens])
+        return to_float32(self._table.take(tokens, axis=0))  # this is quicker than indexing
 
 
 class EmbeddingInFile:
