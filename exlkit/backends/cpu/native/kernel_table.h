@@ -39,8 +39,9 @@ struct KernelTable {
     // Fills one row of the batch. The scratch holds quantize_scratch(layout) floats.
     void (*quantize_row)(const InputLayout&, const float* input, const ActivationBatch&, int row,
                          float* scratch);
-    // Both add a strip's products to `sums`, which is [row][strip_width].
-    void (*add_quantized_strip)(const Matrix&, int strip, const ActivationBatch&, float* sums);
+    // Both add products to `sums`, which is [row][strip_width] for each strip.
+    void (*add_quantized_strips)(const Matrix&, int first_strip, int strips, const ActivationBatch&,
+                                 float* sums);
     void (*add_float_strip)(const Matrix&, int strip, InputRows input, int rows, float* sums);
     // Writes or adds scale * sums to the output's rows.
     void (*write_strip)(const float* sums, int rows, float scale, bool accumulate, Rows output);

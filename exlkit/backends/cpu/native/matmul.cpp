@@ -141,29 +141,37 @@ void Matmul::prepare_inputs(Runtime& runtime) {
         });
 }
 
-// Fills `sums` with one strip of the operand times the batch of rows that starts at `first_row`.
-void Matmul::sum_strip(const KernelTable& kernels, const Product& product, const Operand& operand,
-                       int first_row, int strip, float* sums) {
+// Fills `sums` with some strips of the operand times the batch of rows that starts at `first_row`.
+// It is [strip][row][strip_width].
+void Matmul::sum_strips(const KernelTable& kernels, const Product& product, const Operand& operand,
+                        int first_row, int first_strip, int strips, float* sums) {
     const Matrix& matrix = *operand.matrix;
     const int rows = std::min(kBatchRows, product.rows - first_row), width = kernels.strip_width;
+    const auto sums_of = [&](int i, int row) { return sums + (i * rows + row) * width; };
     if (matrix.bias.empty()) {
-        std::fill_n(sums, rows * width, 0.0f);
+        std::fill_n(sums, strips * rows * width, 0.0f);
     } else {
-        for (int row = 0; row < rows; ++row)
-            std::copy_n(&matrix.bias[strip * width], width, sums + row * width);
+        for (int i = 0; i < strips; ++i) {
+            for (int row = 0; row < rows; ++row)
+                std::copy_n(&matrix.bias[(first_strip + i) * width], width, sums_of(i, row));
+        }
     }
     if (matrix.storage == Storage::kQuantized) {
-        kernels.add_quantized_strip(matrix, strip,
-                                    activations_[operand.activations].batch(first_row), sums);
+        const ActivationBatch batch = activations_[operand.activations].batch(first_row);
+        kernels.add_quantized_strips(matrix, first_strip, strips, batch, sums);
     } else {
-        kernels.add_float_strip(matrix, strip, product.input.from(first_row), rows, sums);
+        const InputRows input = product.input.from(first_row);
+        for (int i = 0; i < strips; ++i)
+            kernels.add_float_strip(matrix, first_strip + i, input, rows, sums_of(i, 0));
     }
     for (int index = operand.first_adapted; index < operand.end_adapted; ++index) {
         const AdaptedRows& adapted = adapted_[index];
         const int within = adapted.first_row - first_row;
         if (within < 0 || within >= rows) continue;
-        kernels.add_float_strip(*adapted.update->up, strip, {low_rank(adapted)}, adapted.rows,
-                                sums + within * width);
+        for (int i = 0; i < strips; ++i) {
+            kernels.add_float_strip(*adapted.update->up, first_strip + i, {low_rank(adapted)},
+                                    adapted.rows, sums_of(i, within));
+        }
     }
 }
 
@@ -212,14 +220,10 @@ void Matmul::run_strips(const KernelTable& kernels, const Product& product, cons
     const int step = kBatchRows / rows;
     for (int first = first_strip; first < end_strip; first += step) {
         const int strips = std::min(step, end_strip - first);
-        for (int i = 0; i < strips; ++i)
-            sum_strip(kernels, product, plan.matrix, first_row, first + i,
-                      sums + i * sums_per_strip);
+        sum_strips(kernels, product, plan.matrix, first_row, first, strips, sums);
         const float* results = sums;
         if (product.gate) {
-            for (int i = 0; i < strips; ++i)
-                sum_strip(kernels, product, plan.gate, first_row, first + i,
-                          gate_sums + i * sums_per_strip);
+            sum_strips(kernels, product, plan.gate, first_row, first, strips, gate_sums);
             kernels.activate(product.activation, gate_sums, sums, strips * sums_per_strip);
             results = gate_sums;
         } else if (product.activation != Activation::kNone) {

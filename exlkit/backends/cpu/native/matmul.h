@@ -77,8 +77,8 @@ private:
     void plan_adapters(const Product&, const Matrix& matrix);
     void prepare_inputs(Runtime&);
     void multiply(Runtime&, const std::vector<Product>& products);
-    void sum_strip(const KernelTable&, const Product&, const Operand&, int first_row, int strip,
-                   float* sums);
+    void sum_strips(const KernelTable&, const Product&, const Operand&, int first_row,
+                    int first_strip, int strips, float* sums);
     void run_strips(const KernelTable&, const Product&, const Plan&, int first_row, int first_strip,
                     int end_strip);
     Rows low_rank(const AdaptedRows& adapted);

@@ -109,8 +109,8 @@ EXLKIT_INLINE void add_residue(const Matrix& matrix, const Strip& strip, const R
     kByWidth[segment.bits](run, &residue.values, 1, sums);
 }
 
-void add_quantized_strip(const Matrix& matrix, int index, const ActivationBatch& batch,
-                         float* sums) {
+EXLKIT_INLINE void add_strip(const Matrix& matrix, int index, const ActivationBatch& batch,
+                             float* sums) {
     using WidestCodes = UnpackedCodes<DotsFor<8>::kDigits>;
     alignas(kCacheLine) Bytes unpacked[kMaxSegmentBlocks * WidestCodes::kVectors];
     const Strip strip{matrix.data.get(), matrix.half_distance, index, matrix.symmetric};
@@ -128,6 +128,12 @@ void add_quantized_strip(const Matrix& matrix, int index, const ActivationBatch&
             add_residue(matrix, strip, residues[i], sums + row * kStrip);
         }
     }
+}
+
+void add_quantized_strips(const Matrix& matrix, int first_strip, int strips,
+                          const ActivationBatch& batch, float* sums) {
+    for (int i = 0; i < strips; ++i)
+        add_strip(matrix, first_strip + i, batch, sums + i * batch.rows * kStrip);
 }
 
 }  // namespace

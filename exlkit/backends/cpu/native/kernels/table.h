@@ -29,7 +29,7 @@ static_assert(kStrip <= kMaxStrip);
 namespace exlkit {
 namespace {
 constexpr KernelTable kTable = {
-    kName,           kStrip,      kBanks,         quantize_row, add_quantized_strip,
+    kName,           kStrip,      kBanks,         quantize_row, add_quantized_strips,
     add_float_strip, write_strip, store_position, attend,       merge_parts,
     rotate,          normalize,   activate,       soft_cap,     add_scaled,
     read_through};
