@@ -66,14 +66,30 @@ EXLKIT_INLINE void round_residue(const float* values, const ActivationBlock& rou
     residue.sum = sum_lanes(round_block(left, peak, peak, residue));
 }
 
+// Copies the values at `count` indices, which are whole blocks. Memory accesses limit this, so a
+// load takes two indices and a store takes eight values. Zen 3's gather instruction is slower.
+EXLKIT_INLINE void gather(const float* values, const int32_t* indices, int count, float* output) {
+    constexpr int kPerStore = 8;
+    for (int first = 0; first < count; first += kPerStore) {
+        float gathered[kPerStore];
+        EXLKIT_UNROLL
+        for (int i = 0; i < kPerStore; i += 2) {
+            uint64_t pair;
+            std::memcpy(&pair, indices + first + i, sizeof pair);
+            gathered[i] = values[uint32_t(pair)];
+            gathered[i + 1] = values[pair >> 32];
+        }
+        EXLKIT_UNROLL
+        for (int i = 0; i < kPerStore; ++i) output[first + i] = gathered[i];
+    }
+}
+
 void quantize_row(const InputLayout& layout, const float* input, const ActivationBatch& batch,
                   int row, float* scratch) {
     const int blocks = layout.blocks();
     float* peaks = scratch + blocks * kBlock;
     if (!layout.sources.empty()) {
-        const int32_t* sources = layout.sources.data();
-        EXLKIT_UNROLL
-        for (int i = 0; i < blocks * kBlock; ++i) scratch[i] = input[sources[i]];
+        gather(input, layout.sources.data(), blocks * kBlock, scratch);
         for (const int position : layout.padding) scratch[position] = 0;
         input = scratch;
     }
