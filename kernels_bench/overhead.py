@@ -2,6 +2,9 @@
 
 On a GPU this is what limits small models. The logits are the starter model's own, from a story that
 it writes, widened to Qwen's vocabulary by repeating their unlikely part.
+
+A pass on the CPU also pushes Python's code and data out of the processor's caches. The last line
+that is printed shows the cost after that.
 """
 
 import itertools
@@ -24,6 +27,8 @@ from kernels_bench.synthetic import write_random_model
 VOCAB_SIZE = 151936
 TOKENS = 200
 RUNS = 9
+# This is more than the caches that one core can use.
+EVICTING_BYTES = 128 << 20
 
 
 def real_logits() -> NDArray[np.float32]:
@@ -37,11 +42,12 @@ def real_logits() -> NDArray[np.float32]:
 
 
 def milliseconds_outside(
-    model: exlkit.Model, logits: NDArray[np.float32], temperature: float
+    model: exlkit.Model, logits: NDArray[np.float32], temperature: float, weights: NDArray[np.uint8]
 ) -> float:
     """Return the mean time to schedule a token, sample it, decode it and hand it to the reader.
 
-    The forward pass is replaced by a copy of the next row of `logits`, whose time is not counted.
+    The forward pass is replaced by a read of `weights` and a copy of the next row of `logits`,
+    whose time is not counted.
     """
     rows = itertools.cycle(logits)
     seconds_inside = 0.0
@@ -49,6 +55,7 @@ def milliseconds_outside(
     def replay(backend: CpuBackend, spans: Sequence[Span]) -> NDArray[np.float32]:
         nonlocal seconds_inside
         began = time.perf_counter()
+        weights.max(initial=0)
         row: NDArray[np.float32] = next(rows)[None].copy()
         seconds_inside += time.perf_counter() - began
         return row
@@ -68,10 +75,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_random_model(Path(folder), SHAPES["tiny"] | {"vocab_size": VOCAB_SIZE}, "gptq")
         with exlkit.load(folder, backend="cpu") as model:
-            for temperature in (0, 0.7, 1):
-                times = [milliseconds_outside(model, logits, temperature) for _ in range(RUNS)]
+            for temperature, weight_bytes in ((0, 0), (0.7, 0), (1, 0), (1, EVICTING_BYTES)):
+                weights = np.ones(weight_bytes, np.uint8)
+                times = [
+                    milliseconds_outside(model, logits, temperature, weights) for _ in range(RUNS)
+                ]
+                caches = "cold" if weight_bytes else "warm"
                 print(
-                    f"temperature {temperature}: {statistics.median(times):.3f} ms a token "
+                    f"temperature {temperature}, {caches} caches: "
+                    f"{statistics.median(times):.3f} ms a token "
                     f"({min(times):.3f} to {max(times):.3f})"
                 )
 
