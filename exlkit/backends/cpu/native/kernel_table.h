@@ -18,6 +18,7 @@
 
 #include "cache.h"
 #include "matrix.h"
+#include "planes.h"
 
 namespace exlkit {
 

@@ -6,12 +6,7 @@
 //   float strip     [input][2 L outputs], in the checkpoint's own type
 //   quantised half  for each group: a header, then its blocks of 32 inputs
 //   header          L float16 scales, then L byte zero points unless the matrix is symmetric
-//   block           [`bits` planes][L outputs][4 bytes]
-//
-// Byte j of an output, read down the planes, is a little-endian stream of 8 codes: those of the
-// block's inputs j, j + 4, ..., j + 28. So a shift and a mask of a plane give a "quad", four
-// neighbouring inputs for each output, which is what a byte dot-product instruction takes. Every
-// width is stored at its own size.
+//   block           [`bits` planes][L outputs][4 bytes], as planes.h describes
 //
 // Some processors read memory much faster from several places at once. The first halves of all
 // quantised strips are therefore stored together, and the second halves in the same way after them.

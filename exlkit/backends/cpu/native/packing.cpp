@@ -1,7 +1,9 @@
 #include "packing.h"
 
+#include <array>
 #include <numeric>
 
+#include "planes.h"
 #include "require.h"
 
 namespace exlkit {
@@ -110,15 +112,22 @@ uint8_t* locate(const Matrix& matrix, Place place, int output) {
     return matrix.data.get() + place.in_strip(strip) + half * matrix.half_distance;
 }
 
-// planes[p][n] is the four bytes of output n in plane p.
-using Planes = uint32_t[8][kColumns];
+// A word of four bytes for each output, as in a plane or a quad.
+using Words = std::array<uint32_t, kColumns>;
 
-void deposit(Planes& planes, int bits, int input, const uint32_t (&codes)[kColumns]) {
-    const int plane = input / 4 * bits / 8, shift = input / 4 * bits % 8, byte = 8 * (input % 4);
-    for (int n = 0; n < kColumns; ++n) planes[plane][n] |= ((codes[n] << shift) & 0xff) << byte;
-    if (shift + bits > 8) {
+// Adds a quad to the planes. A split one must come after all the whole ones.
+void deposit(Words* planes, int bits, int quad, Words codes) {
+    QuadPiece piece;
+    // This is what a kernel would read while the quad's own bits are all 0.
+    for (int bit = 0; is_split_quad(bits, quad) && bit < bits; bit += piece.bits) {
+        piece = piece_of_quad(bits, quad, bit);
+        for (int n = 0; n < kColumns; ++n) codes[n] ^= planes[piece.plane][n] >> piece.shift;
+    }
+    for (int bit = 0; bit < bits; bit += piece.bits) {
+        piece = piece_of_quad(bits, quad, bit);
+        const uint32_t mask = 0x01010101u * (((1u << piece.bits) - 1) << bit);
         for (int n = 0; n < kColumns; ++n)
-            planes[plane + 1][n] |= (codes[n] >> (8 - shift)) << byte;
+            planes[piece.plane][n] |= (codes[n] & mask) << piece.shift;
     }
 }
 
@@ -140,7 +149,7 @@ void read_codes(const QuantizedSource& source, int64_t offset, int bits, int col
 // Packs one block of up to kColumns outputs. An offset of -1 is padding, whose activation is 0.
 void pack_block(const QuantizedSource& source, const int64_t* offsets, int bits, int column,
                 int columns, const Matrix& matrix, Place place) {
-    Planes planes = {};
+    Words quads[kQuadsPerBlock] = {};
     uint32_t codes[kColumns] = {};
     for (int input = 0; input < kBlock && offsets[input] >= 0; ++input) {
         if (columns == kColumns) {
@@ -149,12 +158,14 @@ void pack_block(const QuantizedSource& source, const int64_t* offsets, int bits,
             for (int n = 0; n < columns; ++n)
                 read_codes<1>(source, offsets[input], bits, column + n, codes + n);
         }
-        deposit(planes, bits, input, codes);
+        for (int n = 0; n < kColumns; ++n) quads[input / 4][n] |= codes[n] << 8 * (input % 4);
     }
+    Words planes[8] = {};
+    for (int quad = 0; quad < kQuadsPerBlock; ++quad) deposit(planes, bits, quad, quads[quad]);
     for (int n = 0; n < columns; n += matrix.half_width()) {
         uint8_t* target = locate(matrix, place, column + n);
         for (int plane = 0; plane < bits; ++plane, target += matrix.plane_bytes())
-            std::memcpy(target, planes[plane] + n, matrix.plane_bytes());
+            std::memcpy(target, &planes[plane][n], matrix.plane_bytes());
     }
 }
 

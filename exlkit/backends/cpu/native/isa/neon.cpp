@@ -127,8 +127,13 @@ EXLKIT_INLINE Bytes bit_xor(Bytes a, Bytes b) {
 template <int Shift, int Mask>
 EXLKIT_INLINE Bytes field(Bytes x) {
     if constexpr (Shift > 0) x = {vshrq_n_u8(x.low, Shift), vshrq_n_u8(x.high, Shift)};
-    if constexpr (Shift < 0) x = {vshlq_n_u8(x.low, -Shift), vshlq_n_u8(x.high, -Shift)};
     return {vandq_u8(x.low, vdupq_n_u8(Mask)), vandq_u8(x.high, vdupq_n_u8(Mask))};
+}
+
+template <int Shift>
+EXLKIT_INLINE Bytes shift_words(Bytes x) {
+    return {vreinterpretq_u8_u32(vshrq_n_u32(vreinterpretq_u32_u8(x.low), Shift)),
+            vreinterpretq_u8_u32(vshrq_n_u32(vreinterpretq_u32_u8(x.high), Shift))};
 }
 
 // One load serves four quads, each as a lane of the instruction.

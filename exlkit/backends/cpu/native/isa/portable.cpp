@@ -101,11 +101,19 @@ EXLKIT_INLINE Bytes load_bytes(const uint8_t* from) {
     return result;
 }
 
-// Each byte shifted right (left if negative) and masked. The mask never keeps a shifted-in bit.
+// Each byte shifted right and masked. The mask never keeps a shifted-in bit.
 template <int Shift, int Mask>
 EXLKIT_INLINE Bytes field(Bytes x) {
-    for (uint8_t& byte : x.byte) byte = uint8_t(((byte << 8) >> (Shift + 8)) & Mask);
+    for (uint8_t& byte : x.byte) byte = uint8_t((byte >> Shift) & Mask);
     return x;
+}
+
+// Each lane's four bytes shifted right, as one little-endian word.
+template <int Shift>
+EXLKIT_INLINE Bytes shift_words(Bytes x) {
+    auto words = reinterpret<std::array<uint32_t, kLanes>>(x);
+    for (uint32_t& word : words) word >>= Shift;
+    return reinterpret<Bytes>(words);
 }
 
 EXLKIT_INLINE Bytes splat_bytes(uint8_t x) {

@@ -86,8 +86,12 @@ EXLKIT_INLINE Bytes bit_xor(Bytes a, Bytes b) { return _mm256_xor_si256(a, b); }
 template <int Shift, int Mask>
 EXLKIT_INLINE Bytes field(Bytes x) {
     if constexpr (Shift > 0) x = _mm256_srli_epi16(x, Shift);
-    if constexpr (Shift < 0) x = _mm256_slli_epi16(x, -Shift);
     return _mm256_and_si256(x, splat_bytes(Mask));
+}
+
+template <int Shift>
+EXLKIT_INLINE Bytes shift_words(Bytes x) {
+    return _mm256_srli_epi32(x, Shift);
 }
 
 template <int Quad>

@@ -80,8 +80,12 @@ EXLKIT_INLINE Bytes bit_xor(Bytes a, Bytes b) { return _mm512_xor_si512(a, b); }
 template <int Shift, int Mask>
 EXLKIT_INLINE Bytes field(Bytes x) {
     if constexpr (Shift > 0) x = _mm512_srli_epi16(x, Shift);
-    if constexpr (Shift < 0) x = _mm512_slli_epi16(x, -Shift);
     return _mm512_and_si512(x, splat_bytes(Mask));
+}
+
+template <int Shift>
+EXLKIT_INLINE Bytes shift_words(Bytes x) {
+    return _mm512_srli_epi32(x, Shift);
 }
 
 template <int Quad>

@@ -13,30 +13,49 @@ using Halves = std::array<const uint8_t*, 2>;
 template <int Bits>
 constexpr int kCodeBias = kSignedCodes && Bits == 8 ? 128 : 0;
 
-// A block of codes as matrix.h stores it.
+// A block of codes as planes.h stores it.
 template <int Bits>
 struct PackedCodes {
+    static constexpr int kMask = (1 << Bits) - 1;
     Halves planes;
 
     template <int Quad>
     EXLKIT_INLINE Bytes get(int half, int digit) const {
-        constexpr int plane = Quad * Bits / 8, shift = Quad * Bits % 8;
-        constexpr int mask = (1 << Bits) - 1, low_mask = mask & (0xff >> shift);
-        const uint8_t* first = planes[half] + plane * kPlaneBytes;
-        const Bytes bytes = load_bytes(first);
+        if constexpr (is_split_quad(Bits, Quad)) {
+            return field<0, kMask>(join_pieces<Quad, 0>(half));
+        } else {
+            return get_whole<Quad>(half, digit);
+        }
+    }
+
+    template <int Quad>
+    EXLKIT_INLINE Bytes get_whole(int half, int digit) const {
+        constexpr QuadPiece piece = piece_of_quad(Bits, Quad, 0);
+        const uint8_t* plane = planes[half] + piece.plane * kPlaneBytes;
+        const Bytes bytes = load_bytes(plane);
         // Each cache line prefetches one other when it is first read. A burst of them would stall.
-        const bool opens_plane = shift < Bits && digit == 0;
-        const bool starts_line = plane * kPlaneBytes % kCacheLine == 0;
-        if (opens_plane && starts_line) prefetch(first, kBankPrefetchDistance);
+        const bool opens_plane = piece.shift == 0 && digit == 0;
+        const bool starts_line = piece.plane * kPlaneBytes % kCacheLine == 0;
+        if (opens_plane && starts_line) prefetch(plane, kBankPrefetchDistance);
         if constexpr (DotsFor<Bits>::kDigits == 2) {
             return digit == 0 ? field<0, 15>(bytes) : field<4, 15>(bytes);
         } else if constexpr (Bits == 8) {
             return bit_xor(bytes, splat_bytes(kCodeBias<Bits>));
-        } else if constexpr (shift + Bits <= 8) {
-            return field<shift, mask>(bytes);
         } else {
-            const Bytes next = load_bytes(first + kPlaneBytes);
-            return bit_xor(field<shift, low_mask>(bytes), field<shift - 8, mask & ~low_mask>(next));
+            return field<piece.shift, kMask>(bytes);
+        }
+    }
+
+    // The XOR of a split quad's shifted words, from the piece that starts at FirstBit to the last.
+    template <int Quad, int FirstBit>
+    EXLKIT_INLINE Bytes join_pieces(int half) const {
+        constexpr QuadPiece piece = piece_of_quad(Bits, Quad, FirstBit);
+        const Bytes words = load_bytes(planes[half] + piece.plane * kPlaneBytes);
+        const Bytes shifted = shift_words<piece.shift>(words);
+        if constexpr (FirstBit + piece.bits == Bits) {
+            return shifted;
+        } else {
+            return bit_xor(shifted, join_pieces<Quad, FirstBit + piece.bits>(half));
         }
     }
 };
