@@ -13,6 +13,10 @@ using Halves = std::array<const uint8_t*, 2>;
 template <int Bits>
 constexpr int kCodeBias = kSignedCodes && Bits == 8 ? 128 : 0;
 
+// Keeps the compiler from making a later step's loads early, when no register is free for them. It
+// costs no instruction.
+EXLKIT_INLINE void hold_back_loads() { std::atomic_signal_fence(std::memory_order_seq_cst); }
+
 // A block of codes as planes.h stores it.
 template <int Bits>
 struct PackedCodes {
@@ -22,6 +26,8 @@ struct PackedCodes {
     template <int Quad>
     EXLKIT_INLINE Bytes get(int half, int digit) const {
         if constexpr (is_split_quad(Bits, Quad)) {
+            // Five or six planes would spill if they were kept in registers until now.
+            if (Bits > 4 && half == 0) hold_back_loads();
             return field<0, kMask>(join_pieces<Quad, 0>(half));
         } else {
             return get_whole<Quad>(half, digit);

@@ -10,10 +10,6 @@
 namespace exlkit {
 namespace {
 
-// Keeps the compiler from making a later step's loads early, when no register is free for them. It
-// costs no instruction.
-EXLKIT_INLINE void hold_back_loads() { std::atomic_signal_fence(std::memory_order_seq_cst); }
-
 // Adds one quad of one digit to every row of a tile.
 template <int Step, class Dots, int Height, class Codes>
 EXLKIT_INLINE void add_step(Dots (&dots)[Height], Codes codes, const ActivationBlock* x) {
