@@ -114,7 +114,8 @@ def test_required_and_named_tool_calls(template):
             assert streamed.message.tool_calls[0].function.arguments == call.function.arguments
         assert call.function.name == "segment"
         result = {"role": "tool", "tool_call_id": call.id, "content": "done"}
-        again = chat.create(**request | SHORT | {"messages": [*HI, whole.message, result]})
+        answered = {"messages": [*HI, whole.message, result], "extra_body": {"ignore_eos": True}}
+        again = chat.create(**request | SHORT | answered)
         assert again.choices[0].finish_reason == "length"
 
 
