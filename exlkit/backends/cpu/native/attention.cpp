@@ -12,20 +12,27 @@ constexpr int kTasksPerThread = 8;
 // Past this many floats of chunk results, a pass has enough long tasks to leave the rest whole.
 constexpr size_t kMaxPartFloats = 16 << 20;
 
+// One pass of a Hadamard transform. Putting the sums and the differences into separate halves makes
+// neighbours of the next pass's partners, so every pass is this one loop, which compilers
+// vectorise.
+void combine_neighbours(const float* __restrict from, float* __restrict to, size_t half) {
+    for (size_t i = 0; i < half; ++i) {
+        to[i] = from[2 * i] + from[2 * i + 1];
+        to[half + i] = from[2 * i] - from[2 * i + 1];
+    }
+}
+
 // Multiplies a head by a Hadamard matrix, in pieces of `size`, which is a power of two. Doing so to
 // both a query and a key multiplies their product by `size` and changes nothing else, but it
 // spreads the few huge values of a key over all of it, so that 8 bits lose less.
 void spread(float* head, int dim, int size, float factor) {
-    for (int step = 1; step < size; step *= 2) {
-        for (float* low = head; low < head + dim; low += 2 * step) {
-            for (int i = 0; i < step; ++i) {
-                const float a = low[i], b = low[i + step];
-                low[i] = a + b;
-                low[i + step] = a - b;
-            }
-        }
+    float spare[kMaxHeadDim];
+    float *from = head, *to = spare;
+    for (int done = 1; done < size; done *= 2, std::swap(from, to)) {
+        for (int first = 0; first < dim; first += size)
+            combine_neighbours(from + first, to + first, size / 2);
     }
-    for (int i = 0; i < dim; ++i) head[i] *= factor;
+    for (int i = 0; i < dim; ++i) head[i] = from[i] * factor;
 }
 
 }  // namespace
