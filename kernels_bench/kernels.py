@@ -142,7 +142,7 @@ def _attention_kernels(runtime: "Runtime", decoder: Decoder) -> list[_Kernel]:
     rows = np.random.default_rng(0).standard_normal((PAGE_SIZE, query_width), np.float32)
     program.run(rows, [(PAGE_SIZE, 0, 0, [0], -1)])
     for page in range(1, pages * _SEQUENCES):  # unwritten memory would be one shared page of zeros
-        program.copy(0, page, PAGE_SIZE)
+        program.copy(0, page)
 
     def kernel(count: int) -> _Kernel:
         def run() -> None:

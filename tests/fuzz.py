@@ -193,7 +193,7 @@ def wrong_calls(seed, runtimes):
         positions = rng.choice([None, odd(np.zeros((tokens, 1), np.int32))])
         span = (odd(tokens), odd(start), odd(1), [odd(1), odd(0)], odd(0))
         program.run(odd(rows), [span], positions)
-        program.copy(odd(0), odd(1), odd(17))
+        program.copy(odd(0), odd(1))
     except (ValueError, TypeError):
         return "refused"
     return "ran"

@@ -158,6 +158,7 @@ def _cache_bytes(decoder: Decoder, cache: CacheSize) -> int:
     layers = len(decoder.layers)
     if cache.bits < 16:  # Its scales are counted as on a GPU, where they take a little more.
         return cache_bytes(decoder, layers, decoder.kv_heads, cache)
+    # The CPU also stores two steps for each head, which add a few percent that this leaves out.
     values_per_token = 2 * layers * decoder.kv_heads * decoder.head_dim
     return 2 * values_per_token * cache.tokens
 

@@ -48,13 +48,13 @@ inline int32_t rounded(float lane) {
 }  // namespace emulated
 
 #undef _mm256_dpbusd_avx_epi32
+#undef _mm256_dpwssd_avx_epi32
 #undef _mm512_cvtepi8_epi32
 #undef _mm512_cvtepu8_epi32
 #undef _mm512_cvtepu16_epi32
 #undef _mm512_cvtepi32_ps
 #undef _mm512_cvtps_epi32
 #undef _mm512_cvtph_ps
-#undef _mm512_cvtps_ph
 #undef _mm512_reduce_add_ps
 #undef _mm512_reduce_max_ps
 
@@ -64,14 +64,14 @@ inline int32_t rounded(float lane) {
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define _MM_FROUND_NO_EXC SIMDE_MM_FROUND_NO_EXC
 
-// AVX-VNNI's instruction is AVX-512 VNNI's, with another encoding.
+// AVX-VNNI's instructions are AVX-512 VNNI's, with another encoding.
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+#define _mm256_dpwssd_avx_epi32 simde_mm256_dpwssd_epi32
 #define _mm512_cvtepi8_epi32(x) emulated::convert<simde__m512i, int8_t>(x, emulated::widened)
 #define _mm512_cvtepu8_epi32(x) emulated::convert<simde__m512i, uint8_t>(x, emulated::widened)
 #define _mm512_cvtepu16_epi32(x) emulated::convert<simde__m512i, uint16_t>(x, emulated::widened)
 #define _mm512_cvtepi32_ps(x) emulated::convert<simde__m512, int32_t>(x, emulated::int_to_float)
 #define _mm512_cvtps_epi32(x) emulated::convert<simde__m512i, float>(x, emulated::rounded)
 #define _mm512_cvtph_ps(x) emulated::convert<simde__m512, exlkit::Half>(x, emulated::half_to_float)
-#define _mm512_cvtps_ph(x, rounding) emulated::convert<simde__m256i, float>(x, exlkit::to_half)
 #define _mm512_reduce_add_ps(x) emulated::reduce(x, std::plus<float>())
 #define _mm512_reduce_max_ps(x) emulated::reduce(x, emulated::larger)

@@ -157,5 +157,5 @@ class Program:
         positions: NDArray[np.int32] | None = None,
     ) -> NDArray[np.float32]:
         """Run one pass without the GIL. A span is (tokens, start, logits, pages, adapter or -1)."""
-    def copy(self, source: int, target: int, count: int, /) -> None:
-        """Copy the first `count` positions of a page to another."""
+    def copy(self, source: int, target: int, /) -> None:
+        """Copy one page to another."""

@@ -123,8 +123,8 @@ class CpuBackend:
         return self._run(spans)
 
     def copy(self, source: int, target: int, count: int) -> None:
-        """Copy the first `count` positions of a page to another."""
-        self._program.copy(source, target, count)
+        """Copy one page to another, with all its positions whatever the `count`."""
+        self._program.copy(source, target)
 
     def close(self) -> None:
         """Free the weights and the cache, and stop the threads."""

@@ -218,41 +218,13 @@ void Attention::run(const AttentionLayer& layer, Rows queries, Rows keys, Rows v
     });
 }
 
-template <class T>
-void Attention::copy_head(HeadPage<T> source, HeadPage<T> target, int count) const {
-    const int width = cache_.strip_width;
-    for (int slot = 0; slot < count; slot += width) {
-        for (int dim = 0; dim < cache_.head_dim; ++dim) {
-            const int index = cache_.key_index(slot, dim);
-            std::copy_n(source.keys + index, std::min(width, count - slot), target.keys + index);
-        }
-    }
-    for (int dim = 0; dim < cache_.head_dim; dim += width) {
-        const int index = cache_.value_index(0, dim);
-        std::copy_n(source.values + index, count * width, target.values + index);
-    }
-    if (cache_.bits == 8) {
-        std::copy_n(source.key_scales, count, target.key_scales);
-        std::copy_n(source.value_scales, count, target.value_scales);
-    }
-}
-
-void Attention::copy(int source, int target, int count) {
+void Attention::copy(int source, int target) {
     require(source >= 0 && source < cache_.pages && target >= 0 && target < cache_.pages,
             "a page is out of range");
-    require(count >= 0 && count <= kPageSize, "the count is more than a page");
     if (source == target) return;
-    for (int layer = 0; layer < cache_.layers; ++layer) {
-        for (int head = 0; head < cache_.kv_heads; ++head) {
-            if (cache_.bits == 8) {
-                copy_head<int8_t>({cache_, source, layer, head}, {cache_, target, layer, head},
-                                  count);
-            } else {
-                copy_head<Half>({cache_, source, layer, head}, {cache_, target, layer, head},
-                                count);
-            }
-        }
-    }
+    uint8_t* pages = cache_.data.get();
+    const size_t bytes = cache_.page_bytes();
+    std::copy_n(pages + source * bytes, bytes, pages + target * bytes);
 }
 
 }  // namespace exlkit

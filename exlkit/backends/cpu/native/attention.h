@@ -39,8 +39,8 @@ public:
     void begin(const std::vector<Span>& spans, Positions positions);
     // Overwrites the queries and the keys.
     void run(const AttentionLayer& layer, Rows queries, Rows keys, Rows values, Rows output);
-    // Copies the first `count` positions of a page.
-    void copy(int source, int target, int count);
+    // Copies a whole page of every layer.
+    void copy(int source, int target);
 
 private:
     struct Rope {
@@ -75,8 +75,6 @@ private:
     void plan_groups(const std::vector<Span>& spans);
     void plan_tasks(const AttentionLayer& layer);
     void store(const AttentionLayer& layer, Rows queries, Rows keys, Rows values);
-    template <class T>
-    void copy_head(HeadPage<T> source, HeadPage<T> target, int count) const;
 
     Runtime& runtime_;
     int heads_;

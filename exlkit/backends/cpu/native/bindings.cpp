@@ -245,7 +245,7 @@ PYBIND11_MODULE(_native, module) {
         .def("add_keep_wanted", &Program::add_keep_wanted)
         .def("set_output", &Program::set_output)
         .def("run", run, "rows"_a, "spans"_a, "positions"_a = py::none())
-        .def("copy", [](Program& program, int source, int target, int count) {
-            exclusively(program.runtime(), [&] { program.copy(source, target, count); });
+        .def("copy", [](Program& program, int source, int target) {
+            exclusively(program.runtime(), [&] { program.copy(source, target); });
         });
 }

@@ -79,7 +79,7 @@ inline size_t quantize_scratch(const InputLayout& layout) {
 }
 
 inline size_t attention_scratch(const Cache& cache) {
-    return kAttentionRows * (3 * softmax_stride(cache) + padded_stride(kChunkSize));
+    return kAttentionRows * (3 * softmax_stride(cache) + 2 * padded_stride(kChunkSize) + 2);
 }
 
 // Each is null where this build or this processor cannot run it.

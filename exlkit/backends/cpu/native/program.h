@@ -36,7 +36,7 @@ public:
     // `input` fills the first buffer, and the output buffer is copied to `output`.
     void run(const float* input, const std::vector<Span>& spans, Positions positions,
              float* output);
-    void copy(int source, int target, int count) { attention_.copy(source, target, count); }
+    void copy(int source, int target) { attention_.copy(source, target); }
 
     Runtime& runtime() const { return *runtime_; }
     size_t cache_bytes() const { return attention_.cache().bytes(); }

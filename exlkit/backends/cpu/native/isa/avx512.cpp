@@ -35,6 +35,10 @@ EXLKIT_INLINE Ints widen(Partial sums, int32_t multiple) {
 
 EXLKIT_INLINE Ints add_ints(Ints a, Ints b) { return _mm512_add_epi32(a, b); }
 
+EXLKIT_INLINE PairSums add_pair_products(PairSums sums, Pairs codes, const Multiplier* pair) {
+    return PairSums(add_ints(Ints(sums), _mm512_madd_epi16(codes, repeat_pair(pair))));
+}
+
 }  // namespace
 }  // namespace exlkit
 

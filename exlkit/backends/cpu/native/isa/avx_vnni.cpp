@@ -22,6 +22,10 @@ EXLKIT_INLINE Partial add_products(Partial sums, Bytes codes, const int8_t* acti
     return sums;
 }
 
+EXLKIT_INLINE PairSums add_pair_products(PairSums sums, Pairs codes, const Multiplier* pair) {
+    return PairSums(_mm256_dpwssd_avx_epi32(Ints(sums), codes, repeat_pair(pair)));
+}
+
 }  // namespace
 }  // namespace exlkit
 

@@ -40,6 +40,13 @@ struct Ints {
     int32x4_t low, high;
 };
 using Partial = Ints;
+// NEON's widening products of int16 are no wider than its float ones, so the cache is multiplied as
+// floats.
+struct Pairs {
+    Floats first, second;
+};
+using PairSums = Floats;
+using Multiplier = float;
 
 EXLKIT_INLINE uint16x8_t load_128(const void* from) {
     return vreinterpretq_u16_u8(vld1q_u8(static_cast<const uint8_t*>(from)));
@@ -59,21 +66,18 @@ EXLKIT_INLINE Floats load(const uint8_t* from) {
     return {vcvtq_f32_u32(vmovl_u16(vget_low_u16(wide))), vcvtq_f32_u32(vmovl_high_u16(wide))};
 }
 EXLKIT_INLINE Floats to_floats(Ints x) { return {vcvtq_f32_s32(x.low), vcvtq_f32_s32(x.high)}; }
-EXLKIT_INLINE Floats load(const int8_t* from) {
-    const int16x8_t wide = vmovl_s8(vld1_s8(from));
-    return to_floats({vmovl_s16(vget_low_s16(wide)), vmovl_high_s16(wide)});
+EXLKIT_INLINE Floats to_floats(int16x8_t x) {
+    return to_floats(Ints{vmovl_s16(vget_low_s16(x)), vmovl_high_s16(x)});
 }
-EXLKIT_INLINE void store(int8_t* to, Floats x) {
-    const int16x4_t low = vmovn_s32(vcvtq_s32_f32(x.low));
-    vst1_s8(to, vmovn_s16(vmovn_high_s32(low, vcvtq_s32_f32(x.high))));
+EXLKIT_INLINE Floats load(const int8_t* from) { return to_floats(vmovl_s8(vld1_s8(from))); }
+EXLKIT_INLINE int16x8_t to_int16(Floats x) {
+    return vmovn_high_s32(vmovn_s32(vcvtq_s32_f32(x.low)), vcvtq_s32_f32(x.high));
 }
+EXLKIT_INLINE void store(int16_t* to, Floats x) { vst1q_s16(to, to_int16(x)); }
+EXLKIT_INLINE void store(int8_t* to, Floats x) { vst1_s8(to, vmovn_s16(to_int16(x))); }
 EXLKIT_INLINE void store(float* to, Floats x) {
     vst1q_f32(to, x.low);
     vst1q_f32(to + 4, x.high);
-}
-EXLKIT_INLINE void store(Half* to, Floats x) {
-    vst1q_u8(reinterpret_cast<uint8_t*>(to),
-             vreinterpretq_u8_f16(vcvt_high_f16_f32(vcvt_f16_f32(x.low), x.high)));
 }
 EXLKIT_INLINE Floats splat(float x) { return {vdupq_n_f32(x), vdupq_n_f32(x)}; }
 EXLKIT_INLINE Floats add(Floats a, Floats b) {
@@ -143,6 +147,20 @@ EXLKIT_INLINE Partial add_products(Partial sums, Bytes codes, const int8_t* acti
     return {vdotq_laneq_s32(sums.low, vreinterpretq_s8_u8(codes.low), sixteen, Quad % 4),
             vdotq_laneq_s32(sums.high, vreinterpretq_s8_u8(codes.high), sixteen, Quad % 4)};
 }
+
+EXLKIT_INLINE Pairs load_pairs(const int16_t* from) {
+    const int16x8x2_t apart = vld2q_s16(from);
+    return {to_floats(apart.val[0]), to_floats(apart.val[1])};
+}
+EXLKIT_INLINE Pairs load_pairs(const int8_t* from) {
+    const int8x8x2_t apart = vld2_s8(from);
+    return {to_floats(vmovl_s8(apart.val[0])), to_floats(vmovl_s8(apart.val[1]))};
+}
+
+EXLKIT_INLINE PairSums add_pair_products(PairSums sums, Pairs codes, const Multiplier* pair) {
+    return mul_add(codes.second, splat(pair[1]), mul_add(codes.first, splat(pair[0]), sums));
+}
+EXLKIT_INLINE Floats total_of(PairSums sums) { return sums; }
 
 }  // namespace
 }  // namespace exlkit

@@ -7,8 +7,8 @@ namespace {
 
 constexpr const char* kName = "portable";
 constexpr int kLanes = 8;
-// The most rows of a register tile, for float weights and for quantised ones. A tile is two
-// vectors wide.
+// The most rows of a register tile: for float weights and the cache, and for quantised weights. A
+// tile is two vectors wide.
 constexpr int kFloatTileRows = 4;
 constexpr int kIntegerTileRows = 1;
 // The banks for each half of a quantised matrix, which a product reads side by side. See matrix.h.
@@ -27,6 +27,16 @@ struct Bytes {
 struct Partial {
     int32_t byte[4 * kLanes];
 };
+// Two of the cache's codes for each lane.
+struct Pairs {
+    int16_t code[2 * kLanes];
+};
+// Products of such codes, not yet summed into one number a lane.
+struct PairSums {
+    int32_t code[2 * kLanes];
+};
+// What the cache's codes are multiplied by. Its values are whole, and within the range of int16.
+using Multiplier = int16_t;
 
 template <class Lane>
 EXLKIT_INLINE Floats each(Lane lane) {
@@ -40,12 +50,11 @@ EXLKIT_INLINE Floats load(const T* from) {
     return each([&](int i) { return to_float(from[i]); });
 }
 EXLKIT_INLINE void store(float* to, Floats x) { std::memcpy(to, x.lane, sizeof x); }
-EXLKIT_INLINE void store(Half* to, Floats x) {
-    for (int i = 0; i < kLanes; ++i) to[i] = to_half(x.lane[i]);
-}
-// The values are whole and within ±127. Anything else, such as NaN, may store any byte.
-EXLKIT_INLINE void store(int8_t* to, Floats x) {
-    for (int i = 0; i < kLanes; ++i) to[i] = int8_t(reinterpret<uint32_t>(x.lane[i] + 0x1.8p23f));
+// Stores int8 or int16. The values are whole and fit. Anything else, such as NaN, may store any
+// number.
+template <class T>
+EXLKIT_INLINE void store(T* to, Floats x) {
+    for (int i = 0; i < kLanes; ++i) to[i] = T(reinterpret<uint32_t>(x.lane[i] + 0x1.8p23f));
 }
 EXLKIT_INLINE Floats splat(float x) {
     return each([&](int) { return x; });
@@ -143,6 +152,26 @@ EXLKIT_INLINE Floats to_floats(Partial sums) {
         const int32_t* four = sums.byte + 4 * i;
         return float(four[0] + four[1] + four[2] + four[3]);
     });
+}
+
+template <class T>
+EXLKIT_INLINE Pairs load_pairs(const T* from) {
+    Pairs result;
+    std::copy_n(from, 2 * kLanes, result.code);
+    return result;
+}
+
+// Adds each lane's two codes times the two multipliers.
+EXLKIT_INLINE PairSums add_pair_products(PairSums sums, Pairs codes, const Multiplier* pair) {
+    Multiplier repeated[2 * kLanes];
+    for (int i = 0; i < kLanes; ++i) std::memcpy(repeated + 2 * i, pair, 2 * sizeof *pair);
+    for (int i = 0; i < 2 * kLanes; ++i) sums.code[i] += codes.code[i] * repeated[i];
+    return sums;
+}
+
+// Each lane's sum.
+EXLKIT_INLINE Floats total_of(PairSums sums) {
+    return each([&](int i) { return float(sums.code[2 * i] + sums.code[2 * i + 1]); });
 }
 
 }  // namespace

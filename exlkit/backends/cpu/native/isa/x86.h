@@ -24,6 +24,14 @@
 #define EXLKIT_PIN(vector)
 #endif
 
+// The type of int32 sums that a loop carries. An __m256i is a vector of int64 to GCC, which would
+// copy or spill it at every turn.
+#ifdef __GNUC__
+#define EXLKIT_INT32_VECTOR(Vector) int32_t __attribute__((vector_size(sizeof(Vector))))
+#else
+#define EXLKIT_INT32_VECTOR(Vector) Vector
+#endif
+
 namespace exlkit {
 
 struct X86Features {
@@ -96,10 +104,10 @@ EXLKIT_INLINE void prefetch(const void* base, ptrdiff_t ahead) {
 #endif
 }
 
-EXLKIT_INLINE int32_t read_quad(const int8_t* activations, int quad) {
-    int32_t four;
-    std::memcpy(&four, activations + 4 * quad, sizeof four);
-    return four;
+EXLKIT_INLINE int32_t read_word(const void* from) {
+    int32_t word;
+    std::memcpy(&word, from, sizeof word);
+    return word;
 }
 
 }  // namespace

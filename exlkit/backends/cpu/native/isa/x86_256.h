@@ -12,6 +12,9 @@ constexpr bool kSignedCodes = false;
 using Floats = __m256;
 using Ints = __m256i;
 using Bytes = __m256i;
+using Pairs = __m256i;
+typedef EXLKIT_INT32_VECTOR(Ints) PairSums;
+using Multiplier = int16_t;
 
 EXLKIT_INLINE __m128i load_64(const void* from) {
     return _mm_loadl_epi64(static_cast<const __m128i*>(from));
@@ -33,13 +36,15 @@ EXLKIT_INLINE Floats load(const int8_t* from) {
     return to_floats(_mm256_cvtepi8_epi32(load_64(from)));
 }
 EXLKIT_INLINE void store(float* to, Floats x) { _mm256_storeu_ps(to, x); }
-EXLKIT_INLINE void store(Half* to, Floats x) {
-    _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+EXLKIT_INLINE __m128i to_int16(Floats x) {
+    const __m256i whole = _mm256_cvtps_epi32(x);
+    return _mm_packs_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1));
+}
+EXLKIT_INLINE void store(int16_t* to, Floats x) {
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(to), to_int16(x));
 }
 EXLKIT_INLINE void store(int8_t* to, Floats x) {
-    const __m256i whole = _mm256_cvtps_epi32(x);
-    const __m128i narrow =
-        _mm_packs_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1));
+    const __m128i narrow = to_int16(x);
     _mm_storel_epi64(reinterpret_cast<__m128i*>(to), _mm_packs_epi16(narrow, narrow));
 }
 
@@ -96,8 +101,17 @@ EXLKIT_INLINE Bytes shift_words(Bytes x) {
 
 template <int Quad>
 EXLKIT_INLINE Bytes repeat_quad(const int8_t* activations) {
-    return _mm256_set1_epi32(read_quad(activations, Quad));
+    return _mm256_set1_epi32(read_word(activations + 4 * Quad));
 }
+
+EXLKIT_INLINE Pairs load_pairs(const int16_t* from) {
+    return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
+}
+EXLKIT_INLINE Pairs load_pairs(const int8_t* from) { return _mm256_cvtepi8_epi16(load_128(from)); }
+EXLKIT_INLINE Pairs repeat_pair(const Multiplier* pair) {
+    return _mm256_set1_epi32(read_word(pair));
+}
+EXLKIT_INLINE Floats total_of(PairSums sums) { return to_floats(Ints(sums)); }
 
 }  // namespace
 }  // namespace exlkit

@@ -19,6 +19,9 @@ constexpr bool kSignedCodes = false;
 using Floats = __m512;
 using Ints = __m512i;
 using Bytes = __m512i;
+using Pairs = __m512i;
+typedef EXLKIT_INT32_VECTOR(Ints) PairSums;
+using Multiplier = int16_t;
 
 EXLKIT_INLINE __m128i load_128(const void* from) {
     return _mm_loadu_si128(static_cast<const __m128i*>(from));
@@ -40,9 +43,9 @@ EXLKIT_INLINE Floats load(const int8_t* from) {
     return to_floats(_mm512_cvtepi8_epi32(load_128(from)));
 }
 EXLKIT_INLINE void store(float* to, Floats x) { _mm512_storeu_ps(to, x); }
-EXLKIT_INLINE void store(Half* to, Floats x) {
+EXLKIT_INLINE void store(int16_t* to, Floats x) {
     _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
-                        _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+                        _mm512_cvtsepi32_epi16(_mm512_cvtps_epi32(x)));
 }
 EXLKIT_INLINE void store(int8_t* to, Floats x) {
     _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(x)));
@@ -90,8 +93,15 @@ EXLKIT_INLINE Bytes shift_words(Bytes x) {
 
 template <int Quad>
 EXLKIT_INLINE Bytes repeat_quad(const int8_t* activations) {
-    return _mm512_set1_epi32(read_quad(activations, Quad));
+    return _mm512_set1_epi32(read_word(activations + 4 * Quad));
 }
+
+EXLKIT_INLINE Pairs load_pairs(const int16_t* from) { return _mm512_loadu_si512(from); }
+EXLKIT_INLINE Pairs load_pairs(const int8_t* from) { return _mm512_cvtepi8_epi16(load_256(from)); }
+EXLKIT_INLINE Pairs repeat_pair(const Multiplier* pair) {
+    return _mm512_set1_epi32(read_word(pair));
+}
+EXLKIT_INLINE Floats total_of(PairSums sums) { return to_floats(Ints(sums)); }
 
 }  // namespace
 }  // namespace exlkit

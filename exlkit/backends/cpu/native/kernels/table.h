@@ -16,12 +16,17 @@ static_assert(kStrip <= kMaxStrip);
 
 // Each group uses the groups above it.
 #include "elementwise.h"
+#include "row_tiles.h"
 
 #include "activations.h"
 #include "codes.h"
 #include "floats.h"
+#include "pairs.h"
 
+#include "caching.h"
 #include "tile.h"
+
+#include "softmax.h"
 
 #include "attention.h"
 #include "quantized.h"
