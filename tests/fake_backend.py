@@ -30,6 +30,7 @@ class FakeBackend:
     description = "fake"
     weight_bytes = 0
     cache_bytes = 0
+    runtime = None
 
     def __init__(self, page_size=4, pages=16, max_spans=4, max_tokens=8):
         self.limits = Limits(

@@ -2,12 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from exlkit.backends.cpu.backend import CpuBackend
 from exlkit.backends.protocol import Backend, Span
+
+if TYPE_CHECKING:
+    from exlkit.backends.cpu._native import Runtime
 
 
 class PipelineBackend:
@@ -28,6 +32,7 @@ class PipelineBackend:
         self.description = description
         self.weight_bytes = first.weight_bytes + last.weight_bytes
         self.cache_bytes = first.cache_bytes + last.cache_bytes
+        self.runtime: Runtime | None = first.runtime
 
     def forward(self, spans: Sequence[Span]) -> NDArray[np.float32]:
         """Run the spans through both backends, and return their wanted logits in order."""
@@ -52,6 +57,7 @@ class PipelineBackend:
 
     def close(self) -> None:
         """Close both backends."""
+        self.runtime = None
         try:
             self._first.close()
         finally:

@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from exlkit.backends.cpu._native import Runtime
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +80,10 @@ class Backend(Protocol):
     description: str
     weight_bytes: int  # read for every pass
     cache_bytes: int
+
+    @property
+    def runtime(self) -> "Runtime | None":
+        """The backend's CPU threads, if it has any. The sampler uses them between passes."""
 
     def forward(self, spans: Sequence[Span]) -> NDArray[np.float32]:
         """Run the spans, and return their wanted logits in order, in a new array."""

@@ -156,7 +156,7 @@ class Engine:
             if prepared is not None:
                 prepared_rows.append(prepared)
         if prepared_rows:
-            sample_rows(prepared_rows)
+            sample_rows(prepared_rows, self.backend.runtime)
 
         for (job, span, rows), preparing_seconds in surviving:
             began = time.thread_time()

@@ -5,6 +5,7 @@ import math
 import random
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,9 @@ from exlkit.generation.options import Options
 from exlkit.generation.penalties import Penalties
 from exlkit.generation.results import TokenLogprob
 from exlkit.util.errors import BackendError, RequestError
+
+if TYPE_CHECKING:
+    from exlkit.backends.cpu._native import Runtime
 
 # The logits, temperature, top-k, top-p, min-p and random quantile of one row.
 NativeRow = tuple[Floats, float, int, float, float, float]
@@ -135,23 +139,24 @@ class Sampler:
         return truncate(logits, max_logit, self._temperature, self._options, self._xtc_spared)
 
 
-def sample_rows(rows: Sequence[PreparedRow]) -> None:
+def sample_rows(rows: Sequence[PreparedRow], runtime: "Runtime | None" = None) -> None:
     """Draw the tokens of a step's rows in one native call, which releases the GIL.
 
-    A row that the native sampler cannot serve is left to `Sampler.finish`, which draws it with
-    NumPy or raises that row's own error.
+    The threads of `runtime` share the rows. A row that the native sampler cannot serve is left to
+    `Sampler.finish`, which draws it with NumPy or raises that row's own error.
     """
     sample_tokens = native_sampler()
     if sample_tokens is None:
         return
     served = [row for row in rows if row.native_row is not None]
-    tokens = sample_tokens([row.native_row for row in served if row.native_row is not None])
+    native_rows = [row.native_row for row in served if row.native_row is not None]
+    tokens = sample_tokens(native_rows, runtime)
     for row, token in zip(served, tokens, strict=True):
         row.token = token
 
 
 @functools.cache
-def native_sampler() -> Callable[[Sequence[NativeRow]], list[int]] | None:
+def native_sampler() -> Callable[[Sequence[NativeRow], "Runtime | None"], list[int]] | None:
     """Return the extension's sampler, or None if exlkit was installed without a compiler."""
     try:
         from exlkit.backends.cpu._native import sample_tokens

@@ -8,6 +8,7 @@ from helpers import GPTQ, ROOT, read_json
 
 import exlkit
 from exlkit import BackendError, Options, RequestError
+from exlkit.backends.cpu.machine import start_runtime
 from exlkit.generation import sampler as sampler_module
 from exlkit.generation.sampler import Sampler, native_sampler, sample_rows
 
@@ -114,9 +115,9 @@ def batch_sizes(monkeypatch):
     """The number of rows in each call of the native sampler."""
     batch_sizes, sample_tokens = [], native_sampler()
 
-    def counting(rows):
+    def counting(rows, runtime):
         batch_sizes.append(len(rows))
-        return sample_tokens(rows)
+        return sample_tokens(rows, runtime)
 
     monkeypatch.setattr(sampler_module, "native_sampler", lambda: counting)
     return batch_sizes
@@ -128,6 +129,19 @@ def test_the_engine_samples_a_steps_rows_in_one_call(batch_sizes, monkeypatch):
     with exlkit.load(GPTQ) as model:
         model.generate_many([[5], [6], [7]], max_tokens=4, ignore_eos=True)
     assert batch_sizes == [3] * 4
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_threads_draw_the_tokens_that_one_would(threads):
+    rng = np.random.default_rng(threads)
+    rows = []
+    for index in range(40):
+        logits = rng.normal(0, 3, rng.integers(1, 30_000)).astype(np.float32)
+        rows.append((logits, index % 3 / 2, index % 4 * 20, 0.9, 0.0, 1 - rng.random()))
+    rows[7][0][0] = np.nan
+    alone = [native_sampler()([row])[0] for row in rows]
+    assert native_sampler()(rows, start_runtime(threads)) == alone
+    assert alone.count(-1) == 1
 
 
 def test_a_bad_row_fails_alone(batch_sizes):

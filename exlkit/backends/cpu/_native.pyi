@@ -12,10 +12,11 @@ def instruction_sets() -> list[str]:
 
 def sample_tokens(
     rows: Sequence[tuple[NDArray[np.float32], float, int, float, float, float]],
+    runtime: Runtime | None = None,
 ) -> list[int]:
     """Draw a token for each (logits, temperature, top_k, top_p, min_p, quantile), without the GIL.
 
-    A row that holds NaN or +inf, or nothing but -inf, gives -1.
+    A runtime's threads share the rows. A row that holds NaN or +inf, or nothing but -inf, gives -1.
     """
 
 class Activation(Enum):

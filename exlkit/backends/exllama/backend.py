@@ -73,6 +73,7 @@ class ExllamaBackend:
         own_layers = decoder.layers[shares[0].first_layer :]
         self.weight_bytes = whole.head_bytes + sum(map(whole.read_bytes, own_layers))
         self.cache_bytes = sum(share.cache_bytes for share in shares)
+        self.runtime = None
 
         def load() -> GpuModel:
             for share in shares:

@@ -138,7 +138,7 @@ Array<float> run(Program& program, const Array<float>& input,
 
 using SamplingTuple = std::tuple<Array<float>, double, int, double, double, double>;
 
-std::vector<int> sample_tokens(const std::vector<SamplingTuple>& described) {
+std::vector<int> sample_tokens(const std::vector<SamplingTuple>& described, Runtime* runtime) {
     std::vector<SamplingRow> rows;
     for (const auto& [logits, temperature, top_k, top_p, min_p, quantile] : described) {
         require(extent(logits, 1, 0) > 0, "a row of logits is empty");
@@ -147,9 +147,15 @@ std::vector<int> sample_tokens(const std::vector<SamplingTuple>& described) {
         rows.push_back(
             {logits.data(), extent(logits, 1, 0), temperature, top_k, top_p, min_p, quantile});
     }
-    py::gil_scoped_release released;
-    std::vector<int> tokens;
-    for (const SamplingRow& row : rows) tokens.push_back(sample_token(row));
+    const int count = int(rows.size());
+    std::vector<int> tokens(count);
+    const auto sample = [&](int row, int) { tokens[row] = sample_token(rows[row]); };
+    if (runtime) {
+        exclusively(*runtime, [&] { runtime->pool.run(count, sample); });
+    } else {
+        py::gil_scoped_release released;
+        for (int row = 0; row < count; ++row) sample(row, 0);
+    }
     return tokens;
 }
 
@@ -200,7 +206,6 @@ PYBIND11_MODULE(_native, module) {
         return names;
     });
 
-    module.def("sample_tokens", sample_tokens);
     py::enum_<Activation>(module, "Activation")
         .value("SILU", Activation::kSilu)
         .value("GELU_TANH", Activation::kGeluTanh);
@@ -224,6 +229,8 @@ PYBIND11_MODULE(_native, module) {
             const size_t size = buffer.size();
             return exclusively(runtime, [&] { return runtime.measure_bandwidth(data, size); });
         });
+
+    module.def("sample_tokens", sample_tokens, "rows"_a, "runtime"_a = py::none());
 
     py::class_<Program>(module, "Program")
         .def(py::init(&new_program), "runtime"_a, "max_rows"_a, "pages"_a, "layers"_a, "heads"_a,

@@ -9,6 +9,7 @@
 #include <cstring>
 #include <functional>
 #include <limits>
+#include <new>
 #include <numeric>
 #include <vector>
 
@@ -398,10 +399,14 @@ __attribute__((target("avx2"), flatten)) int sample_with_avx2(RowSampler& sample
 
 int sample_token(const SamplingRow& row) {
     static thread_local RowSampler sampler;
+    try {
 #if defined(__x86_64__) && defined(__GNUC__)
-    if (__builtin_cpu_supports("avx2")) return sample_with_avx2(sampler, row);
+        if (__builtin_cpu_supports("avx2")) return sample_with_avx2(sampler, row);
 #endif
-    return sampler.sample(row);
+        return sampler.sample(row);
+    } catch (const std::bad_alloc&) {
+        return kNoToken;
+    }
 }
 
 }  // namespace exlkit

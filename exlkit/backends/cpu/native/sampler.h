@@ -16,10 +16,11 @@ struct SamplingRow {
     double quantile;  // the random number, above 0 and at most 1
 };
 
-// Returned for a row that holds NaN or +infinity, or nothing but -infinity.
+// Returned for a row that holds NaN or +infinity, or nothing but -infinity, and if memory runs out.
 constexpr int kNoToken = -1;
 
-// Applies temperature, top-k, top-p and min-p, in that order. Any thread may call it.
+// Applies temperature, top-k, top-p and min-p, in that order. Any thread may call it. It does not
+// throw.
 int sample_token(const SamplingRow& row);
 
 }  // namespace exlkit
