@@ -26,6 +26,7 @@ constexpr const char* kName = "neon";
 // A vector here is a pair of registers.
 constexpr int kLanes = 8;
 constexpr int kFloatTileRows = 6;
+constexpr int kPairTileRows = 4;
 constexpr int kBanks = 1;
 constexpr int kIntegerTileRows = 4;
 constexpr bool kSignedCodes = true;

@@ -7,9 +7,10 @@ namespace {
 
 constexpr const char* kName = "portable";
 constexpr int kLanes = 8;
-// The most rows of a register tile: for float weights and the cache, and for quantised weights. A
+// The most rows of a register tile: for float weights, for the cache and for quantised weights. A
 // tile is two vectors wide.
 constexpr int kFloatTileRows = 4;
+constexpr int kPairTileRows = 4;
 constexpr int kIntegerTileRows = 1;
 // The banks for each half of a quantised matrix, which a product reads side by side. See matrix.h.
 constexpr int kBanks = 1;

@@ -6,6 +6,7 @@ namespace {
 
 constexpr int kLanes = 8;
 constexpr int kFloatTileRows = 6;
+constexpr int kPairTileRows = 6;
 constexpr int kBanks = 2;
 constexpr bool kSignedCodes = false;
 

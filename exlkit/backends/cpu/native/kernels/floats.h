@@ -20,6 +20,8 @@ EXLKIT_INLINE void add_input(const T* weights, const float* (&rows)[Height], ptr
 // Adds input[row][0..depth) x strip to sums[row][0..kStrip).
 template <class T>
 struct FloatProduct {
+    static constexpr int kMaxHeight = kFloatTileRows;
+
     const T* strip;  // [depth][kStrip], converted to float as it is read
     int depth;
     InputRows input;

@@ -39,6 +39,8 @@ struct Prefetcher {
 // Writes or adds input x matrix to the output.
 template <class T>
 struct PairProduct {
+    static constexpr int kMaxHeight = kPairTileRows;
+
     PairStrips<T> matrix;
     RoundedRows input;
     Rows output;

@@ -1,6 +1,6 @@
-// Cuts the rows of a product into register tiles of up to kFloatTileRows.
+// Cuts the rows of a product into register tiles.
 //
-// A product is any type with `multiply_tile<Height>(first_row)`.
+// A product is any type with `multiply_tile<Height>(first_row)`, for heights up to its kMaxHeight.
 #pragma once
 
 namespace exlkit {
@@ -15,12 +15,13 @@ EXLKIT_INLINE void multiply_tile_of(const Product& product, int first_row, int r
 
 template <class Product>
 EXLKIT_NOINLINE void multiply_in_tiles(const Product& product, int rows) {
+    constexpr int kMaxHeight = Product::kMaxHeight;
     for (int row = 0; row < rows;) {
         // The last two tiles are made even, since a few rows leave the multipliers waiting.
         const int left = rows - row;
-        int count = std::min(left, kFloatTileRows);
-        if (left > kFloatTileRows && left < 2 * kFloatTileRows) count = left / 2;
-        multiply_tile_of<kFloatTileRows>(product, row, count);
+        int count = std::min(left, kMaxHeight);
+        if (left > kMaxHeight && left < 2 * kMaxHeight) count = left / 2;
+        multiply_tile_of<kMaxHeight>(product, row, count);
         row += count;
     }
 }
