@@ -73,8 +73,9 @@ EXLKIT_INLINE Floats divide(Floats a, Floats b) {
     return each([&](int i) { return a.lane[i] / b.lane[i]; });
 }
 EXLKIT_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return add(mul(a, b), c); }
+// A NaN in `b` stays NaN.
 EXLKIT_INLINE Floats larger(Floats a, Floats b) {
-    return each([&](int i) { return std::max(a.lane[i], b.lane[i]); });
+    return each([&](int i) { return a.lane[i] > b.lane[i] ? a.lane[i] : b.lane[i]; });
 }
 EXLKIT_INLINE Floats magnitude(Floats x) {
     return each([&](int i) { return std::fabs(x.lane[i]); });

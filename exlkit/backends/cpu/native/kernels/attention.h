@@ -100,7 +100,8 @@ EXLKIT_INLINE void weigh_scores(const Chunk<T>& chunk, const Workspace& work, So
         const int first = chunk.layer.first_visible(position) - chunk.first_position;
         const int end = position + 1 - chunk.first_position;
         for (int head = 0; head < group.heads; ++head, ++row) {
-            if (chunk.layer.soft_cap > 0) soft_cap(scores[row], count, chunk.layer.soft_cap);
+            if (chunk.layer.soft_cap > 0)
+                soft_cap(scores[row], count, kLog2E * chunk.layer.soft_cap);
             result.peak(row) = mask_scores(scores[row], count, first, end);
         }
     }
@@ -149,7 +150,8 @@ void attend(const Cache& cache, const AttentionLayer& layer, const QueryGroup& g
     const Workspace work = lay_out(cache, rows, scratch);
     for (int row = 0; row < rows; ++row) {
         const PaddedHead query(cache, head_in(queries, group, row, dim));
-        work.queries.steps[row] = layer.scale * round_head(query, kCodeLength, work.queries[row]);
+        work.queries.steps[row] =
+            kLog2E * layer.scale * round_head(query, kCodeLength, work.queries[row]);
     }
 
     if (!parts) clear(work.whole, rows);

@@ -4,34 +4,19 @@
 namespace exlkit {
 namespace {
 
-// Replaces each x with exp(x), to within 3e-7 over the normal range. It is exactly 0 at -88 and
-// below, which masking uses. Each step waits for the last, so several vectors go side by side.
-template <int Count>
-EXLKIT_INLINE void exponentiate(Floats (&x)[Count]) {
-    Floats powers[Count], series[Count];
-    EXLKIT_UNROLL
-    for (int i = 0; i < Count; ++i) {
-        x[i] = clamp(x[i], -88.0f, 88.0f);
-        const Floats n = round_even(mul(x[i], splat(1.44269504f)));
-        // ln 2 in two parts, the first short enough that n times it is exact.
-        x[i] = mul_add(n, splat(2.12194440e-4f), mul_add(n, splat(-0.693359375f), x[i]));
-        powers[i] = power_of_two(n);
-        series[i] = splat(1.0f / 720);
-    }
-    constexpr float kTerms[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
-    EXLKIT_UNROLL
-    for (const float term : kTerms) {
-        EXLKIT_UNROLL
-        for (int i = 0; i < Count; ++i) series[i] = mul_add(series[i], x[i], splat(term));
-    }
-    EXLKIT_UNROLL
-    for (int i = 0; i < Count; ++i) x[i] = mul(series[i], powers[i]);
-}
+constexpr float kLog2E = 1.44269504f;
 
+// exp(x), to within 3e-7 over the normal range. It is exactly 0 at -88 and below.
 EXLKIT_INLINE Floats exponential(Floats x) {
-    Floats alone[] = {x};
-    exponentiate(alone);
-    return alone[0];
+    x = clamp(x, -88.0f, 88.0f);
+    const Floats n = round_even(mul(x, splat(kLog2E)));
+    // ln 2 in two parts, the first short enough that n times it is exact.
+    x = mul_add(n, splat(2.12194440e-4f), mul_add(n, splat(-0.693359375f), x));
+    constexpr float kTerms[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+    Floats series = splat(1.0f / 720);
+    EXLKIT_UNROLL
+    for (const float term : kTerms) series = mul_add(series, x, splat(term));
+    return mul(series, power_of_two(n));
 }
 
 // Both activations are x * sigmoid(f(x)), since (1 + tanh(y)) / 2 is sigmoid(2y).

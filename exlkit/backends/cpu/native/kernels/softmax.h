@@ -1,10 +1,38 @@
 // The softmax of one chunk of the context, and the merging of those of several.
+//
+// Scores come multiplied by log2(e), so that a weight is a power of 2, which is quicker to compute.
 #pragma once
 
 namespace exlkit {
 namespace {
 
 constexpr float kMasked = -std::numeric_limits<float>::infinity();
+
+// Replaces each x, which is at most 0, with 2^x. The error of 3e-6 is far below the rounding of the
+// weights. The result is exactly 1 at 0, and exactly 0 at -127 and below, which masking uses. Each
+// step waits for the last, so several vectors go side by side.
+template <int Count>
+EXLKIT_INLINE void raise_two_to(Floats (&x)[Count]) {
+    // Of the quartics that are 1 at 0, this has the least relative error from -0.5 to 0.5.
+    constexpr float kHighestTerm = 0.0095828635f;
+    constexpr float kTerms[] = {0.055906458f, 0.24024099f, 0.69312419f, 1};
+    Floats powers[Count], series[Count];
+    EXLKIT_UNROLL
+    for (int i = 0; i < Count; ++i) {
+        x[i] = larger(splat(-127), x[i]);
+        const Floats whole = round_even(x[i]);
+        x[i] = subtract(x[i], whole);
+        powers[i] = power_of_two(whole);
+        series[i] = splat(kHighestTerm);
+    }
+    EXLKIT_UNROLL
+    for (const float term : kTerms) {
+        EXLKIT_UNROLL
+        for (int i = 0; i < Count; ++i) series[i] = mul_add(series[i], x[i], splat(term));
+    }
+    EXLKIT_UNROLL
+    for (int i = 0; i < Count; ++i) x[i] = mul(series[i], powers[i]);
+}
 
 // The softmax of some query rows over a part of the context; see softmax_stride.
 struct Softmax {
@@ -31,8 +59,9 @@ void merge(Softmax whole, Softmax part, int rows) {
     for (int row = 0; row < rows; ++row) {
         if (part.total(row) == 0) continue;  // the row sees nothing of this chunk
         const float peak = std::max(whole.peak(row), part.peak(row));
-        const Floats whole_share = exponential(splat(whole.peak(row) - peak));
-        const Floats part_share = exponential(splat(part.peak(row) - peak));
+        Floats shares[] = {splat(whole.peak(row) - peak), splat(part.peak(row) - peak)};
+        raise_two_to(shares);
+        const Floats whole_share = shares[0], part_share = shares[1];
         float* mixed = whole.mixed[row];
         for (int i = 0; i < whole.padded_dim; i += kLanes) {
             const Floats kept = mul(load(mixed + i), whole_share);
@@ -71,7 +100,7 @@ EXLKIT_INLINE float weigh(float* scores, int count, float peak, const float* val
         EXLKIT_UNROLL
         for (int i = 0; i < kWeighedVectors; ++i)
             weights[i] = subtract(load(scores + first + i * kLanes), highest);
-        exponentiate(weights);
+        raise_two_to(weights);
         EXLKIT_UNROLL
         for (int i = 0; i < kWeighedVectors; ++i) {
             const Floats scaled = mul(weights[i], load(value_steps + first + i * kLanes));
