@@ -69,9 +69,10 @@ struct KernelTable {
     void (*soft_cap)(float* values, int count, float cap);
     void (*add_scaled)(const float* values, float scale, float* sums, int count);
 
-    // The plainest read of memory, as the yardstick for decode speed. It goes through several equal
-    // parts side by side, which must be whole cache lines.
-    uint32_t (*read_through)(const uint8_t* data, size_t size, int parts, bool prefetches);
+    // The plainest read of memory, as the yardstick for decode speed. The size must be a multiple
+    // of four cache lines.
+    uint32_t (*read_through)(const uint8_t* data, size_t size, bool from_four_places,
+                             bool prefetches);
 };
 
 inline size_t quantize_scratch(const InputLayout& layout) {

@@ -12,6 +12,8 @@ namespace {
 
 constexpr const char* kName = "avx2";
 constexpr int kIntegerTileRows = 4;
+// A prefetch from far ahead slows Zen 3 down.
+constexpr bool kPrefetchesThroughL2 = false;
 using Partial = __m256i;
 
 template <int Quad>

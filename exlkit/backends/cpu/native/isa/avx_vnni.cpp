@@ -13,6 +13,7 @@ namespace {
 
 constexpr const char* kName = "avx-vnni";
 constexpr int kIntegerTileRows = 4;
+constexpr bool kPrefetchesThroughL2 = true;
 using Partial = Ints;
 
 template <int Quad>

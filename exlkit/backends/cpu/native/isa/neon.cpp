@@ -28,6 +28,7 @@ constexpr int kLanes = 8;
 constexpr int kFloatTileRows = 6;
 constexpr int kPairTileRows = 4;
 constexpr int kBanks = 1;
+constexpr bool kPrefetchesThroughL2 = false;
 constexpr int kIntegerTileRows = 4;
 constexpr bool kSignedCodes = true;
 
@@ -116,8 +117,10 @@ EXLKIT_INLINE Floats power_of_two(Floats n) {
 EXLKIT_INLINE float sum_lanes(Floats x) { return vaddvq_f32(vaddq_f32(x.low, x.high)); }
 EXLKIT_INLINE float max_lane(Floats x) { return vmaxvq_f32(vmaxq_f32(x.low, x.high)); }
 
+template <int Level = 1>
 EXLKIT_INLINE void prefetch(const void* base, ptrdiff_t ahead) {
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + ahead));
+    const uintptr_t address = reinterpret_cast<uintptr_t>(base) + ahead;
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 4 - Level);
 }
 
 EXLKIT_INLINE Bytes load_bytes(const uint8_t* from) {

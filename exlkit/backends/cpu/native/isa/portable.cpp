@@ -14,6 +14,8 @@ constexpr int kPairTileRows = 4;
 constexpr int kIntegerTileRows = 1;
 // The banks for each half of a quantised matrix, which a product reads side by side. See matrix.h.
 constexpr int kBanks = 1;
+// Whether weights are prefetched twice: into the L2 cache, and later into L1. See streaming.h.
+constexpr bool kPrefetchesThroughL2 = false;
 // Whether `products` reads the codes as signed bytes. The activations are always signed.
 constexpr bool kSignedCodes = true;
 
@@ -103,7 +105,8 @@ EXLKIT_INLINE float sum_lanes(Floats x) {
 
 EXLKIT_INLINE float max_lane(Floats x) { return *std::max_element(x.lane, x.lane + kLanes); }
 
-// A hint. The address may lie outside any allocation.
+// A hint to fetch a line into the cache of this level. The address may lie outside any allocation.
+template <int Level = 1>
 EXLKIT_INLINE void prefetch(const void*, ptrdiff_t) {}
 
 EXLKIT_INLINE Bytes load_bytes(const uint8_t* from) {

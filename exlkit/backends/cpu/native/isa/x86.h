@@ -95,12 +95,13 @@ inline X86Features x86_features() {
 
 namespace {
 
+template <int Level = 1>
 EXLKIT_INLINE void prefetch(const void* base, ptrdiff_t ahead) {
     const uintptr_t address = reinterpret_cast<uintptr_t>(base) + ahead;
 #ifdef _MSC_VER
-    _mm_prefetch(reinterpret_cast<const char*>(address), _MM_HINT_T0);
+    _mm_prefetch(reinterpret_cast<const char*>(address), Level == 1 ? _MM_HINT_T0 : _MM_HINT_T1);
 #else
-    __builtin_prefetch(reinterpret_cast<const void*>(address));
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 4 - Level);
 #endif
 }
 

@@ -107,23 +107,5 @@ void rotate(float* head, const float* turns, int pairs, bool interleaved) {
     }
 }
 
-uint32_t read_through(const uint8_t* data, size_t size, int parts, bool prefetches) {
-    const size_t part_size = size / parts;
-    const ptrdiff_t distance = kPrefetchDistance / parts;
-    Bytes seen = splat_bytes(0);
-    for (size_t first = 0; first + kCacheLine <= part_size; first += kCacheLine) {
-        for (size_t line = first; line < size; line += part_size) {
-            if (prefetches) prefetch(data + line, distance);
-            for (size_t i = 0; i < kCacheLine; i += sizeof(Bytes)) {
-                seen = bit_xor(seen, load_bytes(data + line + i));
-            }
-        }
-    }
-    uint32_t words[kLanes], result = 0;
-    std::memcpy(words, &seen, sizeof words);
-    for (const uint32_t word : words) result |= word;
-    return result;
-}
-
 }  // namespace
 }  // namespace exlkit

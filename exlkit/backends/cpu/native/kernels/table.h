@@ -6,10 +6,6 @@
 namespace exlkit {
 namespace {
 constexpr int kStrip = 2 * kLanes;
-// Wider vectors use up a strip sooner, so they must ask for it further ahead.
-constexpr ptrdiff_t kPrefetchDistance = kLanes == 16 ? 6144 : 4096;
-// The banks of a quantised matrix are read side by side, and so share that distance.
-constexpr ptrdiff_t kBankPrefetchDistance = kPrefetchDistance / (2 * kBanks);
 static_assert(kStrip <= kMaxStrip);
 }  // namespace
 }  // namespace exlkit
@@ -17,6 +13,7 @@ static_assert(kStrip <= kMaxStrip);
 // Each group uses the groups above it.
 #include "elementwise.h"
 #include "row_tiles.h"
+#include "streaming.h"
 
 #include "activations.h"
 #include "codes.h"
