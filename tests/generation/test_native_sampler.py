@@ -163,3 +163,9 @@ def test_logprobs_are_the_models_own_despite_a_processor():
     logits = np.log(np.array([0.75, 0.25], np.float32))
     assert sampler.sample(logits, process=lambda row: -row) == 1
     assert sampler.logprob.logprob == pytest.approx(np.log(0.25))
+
+
+@pytest.mark.parametrize("temperature", [1e-31, 1e31, np.inf, np.nan])
+def test_a_temperature_whose_inverse_is_no_ordinary_float_is_refused(temperature):
+    with pytest.raises(ValueError, match="temperature"):
+        native_sampler()([(np.zeros(8, np.float32), temperature, 0, 0.9, 0, 0.5)])

@@ -142,7 +142,8 @@ std::vector<int> sample_tokens(const std::vector<SamplingTuple>& described, Runt
     std::vector<SamplingRow> rows;
     for (const auto& [logits, temperature, top_k, top_p, min_p, quantile] : described) {
         require(extent(logits, 1, 0) > 0, "a row of logits is empty");
-        require(temperature == 0 || temperature >= 1e-30, "the temperature is out of range");
+        require(temperature == 0 || (temperature >= 1e-30 && temperature <= 1e30),
+                "the temperature is out of range");
         require(top_p >= 0 && min_p <= 1, "top_p or min_p is out of range");
         rows.push_back(
             {logits.data(), extent(logits, 1, 0), temperature, top_k, top_p, min_p, quantile});

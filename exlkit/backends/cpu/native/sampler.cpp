@@ -9,6 +9,7 @@
 #include <cstring>
 #include <functional>
 #include <limits>
+#include <memory>
 #include <new>
 #include <numeric>
 #include <vector>
@@ -91,7 +92,9 @@ void exponentiate(float* values) {
 float rough_exp(float value, float scale) {
     constexpr float kOne = 1 << 23;
     const float bits = value * (scale * (1.44269504f * kOne)) + (127 - 0.0575f) * kOne;
-    return bit_cast<float>(int32_t(larger(bits, kOne)));
+    // As integers these compare alike, and GCC makes one instruction of it in place of a blend.
+    const int32_t at_least_one = std::max(bit_cast<int32_t>(bits), bit_cast<int32_t>(kOne));
+    return bit_cast<float>(int32_t(bit_cast<float>(at_least_one)));
 }
 
 // Returns the sum of term(i) over the positions i of a block that lie in one lane.
@@ -398,12 +401,13 @@ __attribute__((target("avx2"), flatten)) int sample_with_avx2(RowSampler& sample
 }  // namespace
 
 int sample_token(const SamplingRow& row) {
-    static thread_local RowSampler sampler;
     try {
+        // Were the sampler itself thread-local, GCC would look its address up within the loops.
+        static thread_local const auto sampler = std::make_unique<RowSampler>();
 #if defined(__x86_64__) && defined(__GNUC__)
-        if (__builtin_cpu_supports("avx2")) return sample_with_avx2(sampler, row);
+        if (__builtin_cpu_supports("avx2")) return sample_with_avx2(*sampler, row);
 #endif
-        return sampler.sample(row);
+        return sampler->sample(row);
     } catch (const std::bad_alloc&) {
         return kNoToken;
     }
