@@ -54,8 +54,7 @@ class Channel:
             for wake in ready:
                 del self._waiters[wake]
         for wake in ready:
-            with suppress(RuntimeError):  # the reader's event loop has closed
-                wake()
+            wake()
 
     # The reader's side
 
@@ -112,7 +111,8 @@ class Channel:
         signal = asyncio.Event()
 
         def wake() -> None:
-            loop.call_soon_threadsafe(signal.set)
+            with suppress(RuntimeError):  # the event loop has closed
+                loop.call_soon_threadsafe(signal.set)
 
         if self._add_waiter(wake, condition):
             try:

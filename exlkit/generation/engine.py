@@ -62,12 +62,8 @@ class Engine:
 
         An error of one job ends that job alone. An error of the backend is raised.
         """
-        for job in [job for job in self.paused if job.can_resume]:
-            self.paused.remove(job)
-            if job.resumes_first:
-                self.scheduler.waiting.appendleft(job)
-            else:
-                self.submit(job)
+        if self.paused:
+            self._resume_paused()
         for job in self.jobs:
             if job.is_cancelled:
                 self._end(job)
@@ -79,13 +75,15 @@ class Engine:
         began = time.perf_counter()
         logits = self.backend.forward(spans)
         pass_time = PassTime(began, time.perf_counter())
-        self._fit_budget(sum(len(span.tokens) for span in spans), pass_time.ended - began)
 
         outputs = []
         first_row = 0
+        tokens = 0
         for job, span in planned:
             outputs.append(_Output(job, span, logits[first_row : first_row + span.logits]))
             first_row += span.logits
+            tokens += len(span.tokens)
+        self._fit_budget(tokens, pass_time.ended - began)
         self._hand_out(outputs, pass_time)
         return True
 
@@ -108,6 +106,15 @@ class Engine:
         if self._proposer is not None:
             self._proposer.close()
 
+    def _resume_paused(self) -> None:
+        """Put the paused jobs that can go on back into the queue."""
+        for job in [job for job in self.paused if job.can_resume]:
+            self.paused.remove(job)
+            if job.resumes_first:
+                self.scheduler.waiting.appendleft(job)
+            else:
+                self.submit(job)
+
     def _hand_out(self, outputs: list[_Output], pass_time: PassTime) -> None:
         """Give the jobs their rows, and spend little more than STEP_SECONDS on that.
 
@@ -127,7 +134,13 @@ class Engine:
             else:
                 quick.append(output)
         self._advance(quick, pass_time)
+        if slow:
+            self._advance_in_turns(slow, pass_time)
+        if guides:
+            self._advance(guides, pass_time)
 
+    def _advance_in_turns(self, slow: list[_Output], pass_time: PassTime) -> None:
+        """Advance at least one of these jobs, and as many more as the step has time for."""
         # The costlier a job is, the more turns it has to miss before it comes first.
         slow.sort(key=lambda output: output.job.sampling_seconds / (1 + output.job.missed_turns))
         for output in slow:
@@ -137,8 +150,6 @@ class Engine:
             else:
                 output.job.missed_turns += 1
                 self._advance([output._replace(rows=output.rows[:0])], pass_time)
-        if guides:
-            self._advance(guides, pass_time)
 
     def _advance(self, outputs: list[_Output], pass_time: PassTime) -> None:
         """Sample the first row of each of these jobs in one call, and then advance each."""

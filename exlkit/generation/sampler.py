@@ -101,9 +101,10 @@ class Sampler:
         self.penalties.apply(logits)
         if allowed is not None:
             np.putmask(logits, ~allowed, -np.inf)
-        for excluded in (self._banned, blocked):
-            if len(excluded):
-                logits[excluded] = -np.inf
+        if len(self._banned):
+            logits[self._banned] = -np.inf
+        for token in blocked:  # these are few, and NumPy is slow to index by a list
+            logits[token] = -np.inf
 
         quantile = 1 - self._random.random()
         native_row = None

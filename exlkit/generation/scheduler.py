@@ -47,6 +47,8 @@ class Scheduler:
         decoding = [job for job in self.running if len(job.tokens) - job.computed == 1]
         drafts = self._propose_drafts(decoding)
         planned = [(job, self._decoding_span(job, drafts.get(job, []))) for job in decoding]
+        if len(decoding) == len(self.running) and not self.waiting:
+            return planned
         decoding_tokens = sum(len(span.tokens) for _, span in planned)
         budget = min(prompt_budget, self._limits.max_tokens - decoding_tokens)
         return planned + self._plan_prompts(budget)
