@@ -9,6 +9,8 @@ namespace {
 constexpr size_t kTaskBytes = 24 << 10;
 // Neighbouring rows share cache lines once they are quantised, so a task takes several if it can.
 constexpr int kMaxQuantizeRows = 8;
+// What a waiting thread prefetches must stay in its L2 cache, of which this is half on Zen 3.
+constexpr size_t kMaxReadAhead = 256 << 10;
 
 const LowRankUpdate* update_for(const Matrix& matrix, int adapter) {
     if (adapter < 0 || size_t(adapter) >= matrix.updates.size()) return nullptr;
@@ -20,7 +22,47 @@ size_t bytes_per_strip(const Product& product) {
     return product.matrix->strip_bytes + (product.gate ? product.gate->strip_bytes : 0);
 }
 
+int strips_per_task(const Product& product) {
+    const int strips = product.matrix->strips();
+    return int(std::clamp<size_t>(kTaskBytes / bytes_per_strip(product), 1, strips));
+}
+
+int tasks_per_batch(const Product& product) {
+    return ceil_div(product.matrix->strips(), strips_per_task(product));
+}
+
+// Of a quantised matrix this is only the first bank. The other banks then keep the memory busy
+// while that one comes from the cache.
+ByteRange start_of_strips(const Matrix& matrix, int first, int end) {
+    const bool is_quantized = matrix.storage == Storage::kQuantized;
+    const size_t stride = is_quantized ? matrix.blocks[0].stride : matrix.strip_bytes;
+    const size_t offset = is_quantized ? matrix.segments[0].header.offset : 0;
+    return {matrix.data.get() + offset + first * stride,
+            std::min((end - first) * stride, kMaxReadAhead)};
+}
+
 }  // namespace
+
+std::vector<ByteRange> first_reads(const std::vector<Product>& products, int threads) {
+    int tasks = 0;
+    for (const Product& product : products) tasks += tasks_per_batch(product);
+    std::vector<ByteRange> reads(threads);
+    for (int thread = 0; thread < threads; ++thread) {
+        auto [first, end] = ThreadPool::share_of(tasks, thread, threads);
+        for (const Product& product : products) {
+            const int count = tasks_per_batch(product), step = strips_per_task(product);
+            if (first < count) {
+                const Matrix& matrix = *product.matrix;
+                reads[thread] =
+                    start_of_strips(matrix, first * step, std::min(end * step, matrix.strips()));
+                break;
+            }
+            first -= count;
+            end -= count;
+        }
+    }
+    return reads;
+}
 
 bool Matmul::Activations::holds(const InputLayout& wanted, const Product& product) const {
     if (layout != &wanted || rows != product.rows || input[0] != product.input[0]) return false;
@@ -42,7 +84,8 @@ ActivationBatch Matmul::Activations::batch(int first_row) {
             &residue_counts[first_row]};
 }
 
-void Matmul::run(Runtime& runtime, const std::vector<Product>& products) {
+void Matmul::run(Runtime& runtime, const std::vector<Product>& products,
+                 const ByteRange* next_reads) {
     plans_.clear();
     adapted_.clear();
     quantize_tasks_.clear();
@@ -56,7 +99,7 @@ void Matmul::run(Runtime& runtime, const std::vector<Product>& products) {
     }
     grow(low_rank_, low_rank_used_);
     prepare_inputs(runtime);
-    multiply(runtime, products);
+    multiply(runtime, products, next_reads);
 }
 
 Matmul::Operand Matmul::plan_operand(Runtime& runtime, const Product& product,
@@ -175,22 +218,22 @@ void Matmul::sum_strips(const KernelTable& kernels, const Product& product, cons
     }
 }
 
-void Matmul::multiply(Runtime& runtime, const std::vector<Product>& products) {
+void Matmul::multiply(Runtime& runtime, const std::vector<Product>& products,
+                      const ByteRange* next_reads) {
     int tasks = 0;
     size_t least_bytes = SIZE_MAX;
     for (size_t index = 0; index < products.size(); ++index) {
         const Product& product = products[index];
-        const int strips = product.matrix->strips();
         Plan& plan = plans_[index];
         plan.first_task = tasks;
-        plan.strips_per_task =
-            int(std::clamp<size_t>(kTaskBytes / bytes_per_strip(product), 1, strips));
-        plan.tasks_per_batch = ceil_div(strips, plan.strips_per_task);
+        plan.strips_per_task = strips_per_task(product);
+        plan.tasks_per_batch = tasks_per_batch(product);
         tasks += plan.tasks_per_batch * ceil_div(product.rows, kBatchRows);
         least_bytes = std::min(least_bytes, plan.strips_per_task * bytes_per_strip(product));
     }
 
-    runtime.run_ranges({"matmul", tasks, least_bytes}, [&](int task, int end_task, int) {
+    runtime.run_ranges({"matmul", tasks, least_bytes}, [&](int task, int end_task, int thread) {
+        runtime.pool.read_ahead(thread, next_reads ? next_reads[thread] : ByteRange{});
         const auto starts_after = [](int number, const Plan& plan) {
             return number < plan.first_task;
         };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernel_table.h"
+#include "thread_pool.h"
 
 namespace exlkit {
 
@@ -21,12 +22,17 @@ struct Product {
     const Matrix* gate = nullptr;
 };
 
+// For each thread, some of the weights that it reads first in a decode step of these products.
+std::vector<ByteRange> first_reads(const std::vector<Product>& products, int threads);
+
 // Runs any number of products in two stages. The first prepares the inputs: it quantises them and
 // takes them through the adapters' down matrices. The second runs over the strips of all matrices.
 // The members are working memory, kept so that a decode step allocates nothing.
 class Matmul {
 public:
-    void run(Runtime&, const std::vector<Product>& products);
+    // `next_reads` is null, or the first_reads of the products that will follow. Threads prefetch
+    // those while they wait.
+    void run(Runtime&, const std::vector<Product>& products, const ByteRange* next_reads);
 
 private:
     // Input rows, quantised for one layout.
@@ -76,7 +82,7 @@ private:
     int plan_activations(Runtime&, const Product&, const InputLayout& layout);
     void plan_adapters(const Product&, const Matrix& matrix);
     void prepare_inputs(Runtime&);
-    void multiply(Runtime&, const std::vector<Product>& products);
+    void multiply(Runtime&, const std::vector<Product>& products, const ByteRange* next_reads);
     void sum_strips(const KernelTable&, const Product&, const Operand&, int first_row,
                     int first_strip, int strips, float* sums);
     void run_strips(const KernelTable&, const Product&, const Plan&, int first_row, int first_strip,

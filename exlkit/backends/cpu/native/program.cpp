@@ -71,12 +71,16 @@ Product Program::product_of(int source, const SharedMatrix& matrix, int target) 
 }
 
 void Program::add_products(std::vector<Product> products) {
-    operations_.push_back([this, products = std::move(products)]() mutable {
+    first_reads_.push_back(first_reads(products, runtime_->pool.size()));
+    const size_t next = first_reads_.size();
+    operations_.push_back([this, next, products = std::move(products)]() mutable {
         for (Product& product : products) {
             product.rows = rows_;
             product.adapters = adapters();
         }
-        runtime_->multiply(products);
+        // The last products are followed by the first of the next pass.
+        const std::vector<ByteRange>& next_reads = first_reads_[next % first_reads_.size()];
+        runtime_->multiply(products, next_reads.data());
     });
 }
 
@@ -111,6 +115,7 @@ void Program::add_attention(AttentionLayer layer, int queries, int keys, int val
 
 void Program::add_experts(int source, int target, ExpertLayer layer, float scale) {
     layer.check(*runtime_, width(source));
+    first_reads_.emplace_back(runtime_->pool.size());  // which experts are read is not known yet
     const Rows input = at(source).rows, output = rows_of(target, width(source));
     operations_.push_back([this, input, output, scale, layer = std::move(layer)] {
         experts_.run(layer, input, rows_, adapters(), scale, output);

@@ -39,7 +39,9 @@ public:
     // Equal layouts become one object, which products then recognise by its address.
     std::shared_ptr<const InputLayout> share_layout(InputLayout layout);
 
-    void multiply(const std::vector<Product>& products) { matmul_.run(*this, products); }
+    void multiply(const std::vector<Product>& products, const ByteRange* next_reads = nullptr) {
+        matmul_.run(*this, products, next_reads);
+    }
 
     // Calls body(task, thread) for each task of the stage.
     template <class Body>

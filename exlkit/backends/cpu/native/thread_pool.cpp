@@ -2,7 +2,8 @@
 
 #include <algorithm>
 #include <chrono>
-#include <cstdint>
+
+#include "memory.h"
 
 #if defined(__x86_64__) || defined(_M_X64)
 #include <emmintrin.h>
@@ -14,6 +15,16 @@ namespace {
 // Long enough to span the Python between two tokens, short enough that an idle model costs nothing.
 constexpr auto kSpinTime = std::chrono::microseconds(1000);
 constexpr int kSpinsBeforeYield = 1000;
+// A waiting thread looks for work after prefetching this many bytes.
+constexpr size_t kPrefetchStep = 4 * kCacheLine;
+
+void prefetch_to_l2(const uint8_t* address) {
+#if defined(__GNUC__)
+    __builtin_prefetch(address, 0, 2);
+#elif defined(_M_X64)
+    _mm_prefetch(reinterpret_cast<const char*>(address), _MM_HINT_T1);
+#endif
+}
 
 // Yielding lets the awaited thread run when it shares this core.
 void relax(int spins) {
@@ -26,6 +37,12 @@ void relax(int spins) {
 }
 
 }  // namespace
+
+ThreadPool::TaskRange ThreadPool::share_of(int tasks, int thread, int threads) {
+    const int first = int((int64_t(tasks) * thread + threads - 1) / threads);
+    const int end = int((int64_t(tasks) * (thread + 1) + threads - 1) / threads);
+    return {first, end};
+}
 
 ThreadPool::ThreadPool(int threads) : shares_(threads) {
     try {
@@ -53,11 +70,8 @@ void ThreadPool::stop() {
 void ThreadPool::dispatch(int tasks, const void* body, Call call) {
     body_ = body;
     call_ = call;
-    for (int thread = 0; thread < size(); ++thread) {
-        const int first = int((int64_t(tasks) * thread + size() - 1) / size());
-        const int end = int((int64_t(tasks) * (thread + 1) + size() - 1) / size());
-        shares_[thread].left.store({first, end}, std::memory_order_relaxed);
-    }
+    for (int thread = 0; thread < size(); ++thread)
+        shares_[thread].left.store(share_of(tasks, thread, size()), std::memory_order_relaxed);
     ++epoch_;
     if (sleepers_ > 0) {
         std::lock_guard<std::mutex> lock(mutex_);
@@ -66,8 +80,9 @@ void ThreadPool::dispatch(int tasks, const void* body, Call call) {
     drain(0);
     ++epoch_;
     for (const Share& share : shares_) {
-        for (int spins = 0; share.is_inside; spins = std::min(spins + 1, kSpinsBeforeYield))
-            relax(spins);
+        for (int spins = 0; share.is_inside; spins = std::min(spins + 1, kSpinsBeforeYield)) {
+            if (!prefetch_some(0)) relax(spins);
+        }
     }
 }
 
@@ -98,11 +113,22 @@ void ThreadPool::work(int thread) {
             if (epoch_ == seen) drain(thread);
             shares_[thread].is_inside = false;
         }
-        await_change(seen);
+        await_change(thread, seen);
     }
 }
 
-void ThreadPool::await_change(unsigned seen) {
+// Takes a few lines off what a thread wants later, and returns whether there were any.
+bool ThreadPool::prefetch_some(int thread) {
+    ByteRange& range = shares_[thread].wanted_later;
+    if (range.size < kPrefetchStep) return false;
+    for (size_t offset = 0; offset < kPrefetchStep; offset += kCacheLine)
+        prefetch_to_l2(range.start + offset);
+    range = {range.start + kPrefetchStep, range.size - kPrefetchStep};
+    return true;
+}
+
+void ThreadPool::await_change(int thread, unsigned seen) {
+    while (epoch_ == seen && prefetch_some(thread)) continue;
     const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
     for (int spins = 0; epoch_ == seen; ++spins) {
         relax(spins);

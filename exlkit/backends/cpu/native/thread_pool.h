@@ -2,11 +2,17 @@
 
 #include <atomic>
 #include <condition_variable>
+#include <cstdint>
 #include <mutex>
 #include <thread>
 #include <vector>
 
 namespace exlkit {
+
+struct ByteRange {
+    const uint8_t* start = nullptr;
+    size_t size = 0;
+};
 
 // Runs numbered tasks on persistent threads, the caller among them.
 //
@@ -17,6 +23,13 @@ namespace exlkit {
 // worker that the system has descheduled costs only the run in its hands.
 class ThreadPool {
 public:
+    struct alignas(8) TaskRange {
+        int first, end;
+    };
+
+    // The tasks on which a thread starts.
+    static TaskRange share_of(int tasks, int thread, int threads);
+
     explicit ThreadPool(int threads);
     ~ThreadPool();
 
@@ -40,23 +53,25 @@ public:
         });
     }
 
+    // Names memory that a thread will want later, which it then prefetches whenever it waits. Only
+    // that thread may call this. The memory may be freed at any time.
+    void read_ahead(int thread, ByteRange range) { shares_[thread].wanted_later = range; }
+
 private:
     using Call = void (*)(const void* body, int first, int end, int thread);
-
-    struct alignas(8) TaskRange {
-        int first, end;
-    };
 
     // A cache line for each thread, so that no counter is written by all of them.
     struct alignas(64) Share {
         std::atomic<TaskRange> left{TaskRange{0, 0}};
         std::atomic<bool> is_inside{false};
+        alignas(64) ByteRange wanted_later;
     };
 
     void dispatch(int tasks, const void* body, Call call);
     void drain(int thread);
     void work(int thread);
-    void await_change(unsigned seen);
+    void await_change(int thread, unsigned seen);
+    bool prefetch_some(int thread);
     void stop();
 
     std::vector<Share> shares_;
