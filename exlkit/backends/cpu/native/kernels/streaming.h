@@ -17,6 +17,12 @@ EXLKIT_INLINE void fetch_ahead(const void* line) {
     if constexpr (kPrefetchesThroughL2) prefetch<2>(line, kL2PrefetchDistance / Places);
 }
 
+// Asks for a few KiB at once. Such small data would otherwise come line by line from memory, since
+// the weights have pushed it out of the caches.
+EXLKIT_INLINE void fetch_whole(const void* start, size_t size) {
+    for (size_t offset = 0; offset < size; offset += kCacheLine) prefetch<2>(start, offset);
+}
+
 // Returns the XOR of all vectors, so that no load can be left out.
 template <int Places>
 EXLKIT_INLINE Bytes read_places(const uint8_t* data, size_t size, bool prefetches) {
