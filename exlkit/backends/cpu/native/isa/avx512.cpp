@@ -13,6 +13,8 @@ namespace {
 constexpr const char* kName = "avx512";
 using Partial = __m512i;
 
+constexpr bool prefers_tall_tiles() { return false; }
+
 template <int Quad>
 EXLKIT_INLINE Partial products(Bytes codes, const int8_t* activations) {
     Partial sums = _mm512_maddubs_epi16(codes, repeat_quad<Quad>(activations));

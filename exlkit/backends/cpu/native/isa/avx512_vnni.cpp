@@ -13,6 +13,11 @@ namespace {
 constexpr const char* kName = "avx512-vnni";
 using Partial = Ints;
 
+bool prefers_tall_tiles() {
+    static const bool is_intel = x86_features().is_intel;
+    return is_intel;
+}
+
 template <int Quad>
 EXLKIT_INLINE Partial add_products(Partial sums, Bytes codes, const int8_t* activations) {
     sums = _mm512_dpbusd_epi32(sums, codes, repeat_quad<Quad>(activations));

@@ -32,6 +32,8 @@ constexpr bool kPrefetchesThroughL2 = false;
 constexpr int kIntegerTileRows = 4;
 constexpr bool kSignedCodes = true;
 
+constexpr bool prefers_tall_tiles() { return false; }
+
 struct Floats {
     float32x4_t low, high;
 };

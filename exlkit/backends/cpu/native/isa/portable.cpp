@@ -19,6 +19,9 @@ constexpr bool kPrefetchesThroughL2 = false;
 // Whether `products` reads the codes as signed bytes. The activations are always signed.
 constexpr bool kSignedCodes = true;
 
+// Whether to use tiles of kIntegerTileRows even where several are needed. See quantized.h.
+constexpr bool prefers_tall_tiles() { return false; }
+
 struct Floats {
     float lane[kLanes];
 };

@@ -36,11 +36,12 @@ namespace exlkit {
 
 struct X86Features {
     bool avx2, avx_vnni, avx512, avx512_vnni;
+    bool is_intel;
 };
 
 #ifdef EXLKIT_EMULATED
 
-inline X86Features x86_features() { return {true, true, true, true}; }
+inline X86Features x86_features() { return {true, true, true, true, true}; }
 
 #else
 
@@ -88,6 +89,8 @@ inline X86Features x86_features() {
     features.avx512 =
         features.avx2 && has(saved, kZmmState) && has(extended.ebx, kAvx512F | kAvx512Bw);
     features.avx512_vnni = features.avx512 && has(extended.ecx, kAvx512Vnni);
+    constexpr unsigned kGenuineIntel = 0x756e6547;  // the first four letters of the vendor's name
+    features.is_intel = cpuid(0, 0).ebx == kGenuineIntel;
     return features;
 }
 

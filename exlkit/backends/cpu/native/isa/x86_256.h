@@ -10,6 +10,8 @@ constexpr int kPairTileRows = 6;
 constexpr int kBanks = 2;
 constexpr bool kSignedCodes = false;
 
+constexpr bool prefers_tall_tiles() { return false; }
+
 using Floats = __m256;
 using Ints = __m256i;
 using Bytes = __m256i;

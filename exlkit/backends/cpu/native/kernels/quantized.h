@@ -7,9 +7,9 @@
 namespace exlkit {
 namespace {
 
-// The rows of a tile that is one of several. A taller one spills some sums, which pays only if no
-// other tile is then needed.
-constexpr int kTileRows = std::min(kIntegerTileRows, 4);
+// A taller tile than this spills some sums. That pays if no other tile is then needed, and on Intel
+// with VNNI it always does. The height changes no result.
+constexpr int kLowTileRows = std::min(kIntegerTileRows, 4);
 
 // Takes as many tiles of this height as fit in `rows`, and leaves the rest to lower tiles.
 template <class Dots, int Height>
@@ -24,10 +24,10 @@ EXLKIT_INLINE void add_tiles(Bytes* unpacked, int blocks, const Header& header,
 }
 
 // Adds the rows that do not fill a tile. Widths that are summed alike share this function.
-template <class Dots>
+template <class Dots, int Height>
 EXLKIT_NOINLINE void add_last_rows(Bytes* unpacked, int blocks, const Header& header,
                                    const ActivationBlock* x, size_t stride, int rows, float* sums) {
-    add_tiles<Dots, ceil_div(kTileRows, 2)>(unpacked, blocks, header, x, stride, rows, sums);
+    add_tiles<Dots, ceil_div(Height, 2)>(unpacked, blocks, header, x, stride, rows, sums);
 }
 
 // A run of segments within one strip. It is passed by reference, since a copy on the stack stalls.
@@ -53,7 +53,7 @@ EXLKIT_NOINLINE void add_one_tile(const StripRun& run, const ActivationBlock* x,
 }
 
 // Adds the products of more rows than one tile holds.
-template <int Bits, bool SingleBlocks>
+template <int Bits, bool SingleBlocks, int Height>
 EXLKIT_NOINLINE void add_many_tiles(const StripRun& run, const ActivationBlock* x, size_t rows,
                                     float* sums) {
     using Dots = DotsFor<Bits>;
@@ -61,14 +61,14 @@ EXLKIT_NOINLINE void add_many_tiles(const StripRun& run, const ActivationBlock* 
     for (const Segment* segment = run.first; segment != run.end; ++segment) {
         const Header header = read_header<Bits>(run.strip, *segment);
         const int blocks = SingleBlocks ? 1 : segment->blocks;
-        add_tile<Dots, kTileRows>(codes, blocks, header, x, rows, sums);
-        size_t row = kTileRows;
-        for (; row + kTileRows <= rows; row += kTileRows) {
-            add_tile<Dots, kTileRows>(codes.to, blocks, header, x + row, rows, sums + row * kStrip);
+        add_tile<Dots, Height>(codes, blocks, header, x, rows, sums);
+        size_t row = Height;
+        for (; row + Height <= rows; row += Height) {
+            add_tile<Dots, Height>(codes.to, blocks, header, x + row, rows, sums + row * kStrip);
         }
         if (row < rows) {
-            add_last_rows<Dots>(run.unpacked, blocks, header, x + row, rows, int(rows - row),
-                                sums + row * kStrip);
+            add_last_rows<Dots, Height>(run.unpacked, blocks, header, x + row, rows,
+                                        int(rows - row), sums + row * kStrip);
         }
         codes.from.place += blocks;
         x += blocks * rows;
@@ -81,8 +81,10 @@ void add_rows(const StripRun& run, const ActivationBlock* x, int rows, float* su
     if (rows == Height) return add_one_tile<Bits, SingleBlocks, Height>(run, x, sums);
     if constexpr (Height < kIntegerTileRows) {
         add_rows<Bits, SingleBlocks, Height + 1>(run, x, rows, sums);
+    } else if (prefers_tall_tiles()) {
+        add_many_tiles<Bits, SingleBlocks, kIntegerTileRows>(run, x, rows, sums);
     } else {
-        add_many_tiles<Bits, SingleBlocks>(run, x, rows, sums);
+        add_many_tiles<Bits, SingleBlocks, kLowTileRows>(run, x, rows, sums);
     }
 }
 
