@@ -11,6 +11,8 @@ namespace exlkit {
 namespace {
 
 constexpr const char* kName = "avx512";
+// The second prefetch slows Skylake down.
+constexpr bool kPrefetchesThroughL2 = false;
 using Partial = __m512i;
 
 constexpr bool prefers_tall_tiles() { return false; }

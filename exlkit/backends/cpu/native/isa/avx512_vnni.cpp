@@ -11,6 +11,7 @@ namespace exlkit {
 namespace {
 
 constexpr const char* kName = "avx512-vnni";
+constexpr bool kPrefetchesThroughL2 = true;
 using Partial = Ints;
 
 bool prefers_tall_tiles() {

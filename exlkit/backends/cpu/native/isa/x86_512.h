@@ -14,7 +14,6 @@ constexpr int kLanes = 16;
 constexpr int kFloatTileRows = 8;
 constexpr int kPairTileRows = 8;
 constexpr int kBanks = 2;
-constexpr bool kPrefetchesThroughL2 = true;
 constexpr int kIntegerTileRows = 8;
 constexpr bool kSignedCodes = false;
 

@@ -6,8 +6,8 @@ namespace {
 
 // In bytes. Places that are read side by side share this distance.
 constexpr ptrdiff_t kPrefetchDistance = 4096;
-// A prefetch into the L1 cache holds one of a few buffers until its line arrives. On Intel, a line
-// that was sent to the L2 cache earlier frees that buffer sooner.
+// A prefetch into the L1 cache holds one of a few buffers until its line arrives. On Emerald
+// Rapids, a line that was sent to the L2 cache earlier frees that buffer sooner.
 constexpr ptrdiff_t kL2PrefetchDistance = 3 * kPrefetchDistance;
 
 // Call this once for each cache line that is read, in each of the places.
