@@ -16,6 +16,8 @@ namespace {
 static_assert(int64_t(255) * 127 * kBlock * kMaxSegmentBlocks * kMaxMultiple <= INT32_MAX,
               "a segment of 8-bit codes must fit in the totals");
 
+typedef EXLKIT_INT32_VECTOR(Ints) Totals;
+
 // A code is multiplied as `Digits` digits of 4 bits, or whole if that is 1. A partial sum is
 // widened after every `Quads` quads.
 template <int Digits, int Quads>
@@ -23,7 +25,7 @@ struct NarrowDots {
     static constexpr int kDigits = Digits;
 
     Partial partials[Digits][2];
-    Ints totals[2];
+    Totals totals[2];
 
     template <int Quad, int Digit>
     EXLKIT_INLINE void add_quad(const Bytes (&codes)[2], const ActivationBlock& x) {
@@ -43,13 +45,14 @@ struct NarrowDots {
             EXLKIT_UNROLL
             for (int half = 0; half < 2; ++half) {
                 const Ints wide = widen<4 * Digit>(partials[Digit][half], x.multiple);
-                totals[half] = add_ints(totals[half], wide);
+                totals[half] = Totals(add_ints(Ints(totals[half]), wide));
             }
         }
     }
 
     EXLKIT_INLINE Floats result(int half, Floats offset, const ActivationBlock& first) const {
-        return mul_add(to_floats(totals[half]), splat(first.unit), mul(offset, splat(first.sum)));
+        const Floats total = to_floats(Ints(totals[half]));
+        return mul_add(total, splat(first.unit), mul(offset, splat(first.sum)));
     }
 };
 
