@@ -64,6 +64,19 @@ def test_leaving_a_with_block_or_cancelling_an_await_ends_the_reply(roomy):
     assert asyncio.run(main()) == ["cancelled"] * 2
 
 
+def test_a_reply_outlives_an_event_loop_that_closed_while_waiting_for_it(roomy, gate):
+    stream = roomy.stream("Hi", max_tokens=3, **ENDLESS)
+    waiting = anext(stream)
+
+    async def start_waiting():
+        waiting.send(None)
+
+    asyncio.run(start_waiting())
+    gate.release(3)
+    assert len(stream.result.token_ids) == 3
+    waiting.close()
+
+
 def test_a_long_prompt_is_encoded_off_the_event_loop(roomy, monkeypatch):
     chat = [{"role": "user", "content": "word " * 12_000}]
     wanted = roomy.encode(chat)
