@@ -80,7 +80,7 @@ build/sanitize/%.o: $(NATIVE)/%.cpp $(BUILD_INPUTS)
 
 # The kernels that this machine may be unable to run, against the portable ones. These need Debian's
 # g++-aarch64-linux-gnu, qemu-user and libsimde-dev.
-CHECK_SOURCES := tests/native/check_kernels.cpp $(filter-out %/bindings.cpp %/sampler.cpp,$(SOURCES))
+CHECK_SOURCES := tests/native/check_kernels.cpp $(filter-out %/bindings.cpp,$(SOURCES))
 WIDE_SOURCES := $(filter $(NATIVE)/isa/avx512% $(NATIVE)/isa/avx_%,$(SOURCES))
 # The instruction sets are optimised as in the extension. The rest is built as quickly as possible.
 CHECK_FLAGS = $(CXXFLAGS) -I$(NATIVE) $(if $(findstring /isa/,$<),-O3,-O1)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from exlkit.backends.cpu.machine import instruction_set
 from exlkit.generation.candidates import Candidates, Floats, Ids, top_k_ids, truncate
 from exlkit.generation.options import Options
 from exlkit.generation.penalties import Penalties
@@ -163,7 +164,7 @@ def native_sampler() -> Callable[[Sequence[NativeRow], "Runtime | None"], list[i
         from exlkit.backends.cpu._native import sample_tokens
     except ImportError:
         return None
-    return sample_tokens
+    return functools.partial(sample_tokens, instruction_set())
 
 
 def token_logprob(token: int, logits: Floats, alternatives: int) -> TokenLogprob:

@@ -8,6 +8,7 @@ from helpers import GPTQ, ROOT, read_json
 
 import exlkit
 from exlkit import BackendError, Options, RequestError
+from exlkit.backends.cpu._native import instruction_sets
 from exlkit.backends.cpu.machine import start_runtime
 from exlkit.generation import sampler as sampler_module
 from exlkit.generation.sampler import Sampler, native_sampler, sample_rows
@@ -28,6 +29,14 @@ def no_compiler(monkeypatch):
     native_sampler.cache_clear()
 
 
+@pytest.fixture(params=instruction_sets())
+def each_isa(request, monkeypatch):
+    monkeypatch.setenv("EXLKIT_ISA", request.param)
+    native_sampler.cache_clear()
+    yield
+    native_sampler.cache_clear()
+
+
 def draw_like_the_release(case):
     rows = np.random.RandomState(0).normal(0, case["spread"], (len(case["tokens"]), 5000))
     sampler = new_sampler(**case["options"])
@@ -35,7 +44,7 @@ def draw_like_the_release(case):
 
 
 @pytest.mark.parametrize("case", RELEASED, ids=lambda case: str(case["options"]))
-def test_a_seed_gives_the_tokens_that_it_gave_in_the_first_release(case):
+def test_a_seed_gives_the_tokens_that_it_gave_in_the_first_release(each_isa, case):
     assert native_sampler() is not None
     assert draw_like_the_release(case) == case["tokens"]
 
@@ -56,7 +65,7 @@ def random_row(rng):
     return rng.permutation(logits).astype(np.float32)
 
 
-SIZES = [1, 2, 63, 64, 65, 503, 4096]
+SIZES = [1, 2, 127, 128, 129, 503, 4096]
 OPTION_VALUES = {
     "temperature": [0, 1e-5, 0.3, 1, 1, 5, 1000],
     "top_k": [0, 0, 0, 1, 5, 100, 10**12],
@@ -65,7 +74,7 @@ OPTION_VALUES = {
 }
 
 
-def test_it_draws_what_numpy_draws():
+def test_it_draws_what_numpy_draws(each_isa):
     rng = np.random.default_rng(0)
     for seed in range(1500):
         logits = random_row(rng)
@@ -79,10 +88,10 @@ def test_it_draws_what_numpy_draws():
 
 
 @pytest.mark.parametrize("top_p", [0.5, 0.95, 0.999])
-def test_top_p_counts_a_long_tail_to_within_its_tolerance(top_p):
+def test_top_p_counts_a_long_tail_to_within_its_tolerance(each_isa, top_p):
     """The likely tokens come first and in order, so the last quantile draws the nucleus's last.
 
-    A flat tail is the worst case, since the errors of its rough weights are all alike.
+    A flat tail is the worst case, since all of it is counted or none.
     """
     head = np.log(0.9995) * np.arange(20_000)
     for tail_logit in np.arange(-10, -24, -0.05):
@@ -95,19 +104,30 @@ def test_top_p_counts_a_long_tail_to_within_its_tolerance(top_p):
 
 
 @pytest.mark.parametrize("value", [np.nan, -np.nan, np.inf])
-def test_one_logit_that_is_not_finite_is_found_wherever_it_stands(value):
-    rows = np.zeros((150, 150), np.float32)
+def test_one_logit_that_is_not_finite_is_found_wherever_it_stands(each_isa, value):
+    rows = np.zeros((300, 300), np.float32)
     np.fill_diagonal(rows, value)
-    assert native_sampler()([(row, 1, 0, 0.9, 0, 0.5) for row in rows]) == [-1] * 150
+    assert native_sampler()([(row, 1, 0, 0.9, 0, 0.5) for row in rows]) == [-1] * 300
 
 
 @pytest.mark.parametrize("quantile", [1e-300, 1])
 @pytest.mark.parametrize("top_p", [0.9, 1])
-def test_the_ends_of_the_range_never_draw_a_masked_token(quantile, top_p):
+def test_the_ends_of_the_range_never_draw_a_masked_token(each_isa, quantile, top_p):
     logits = np.full(200, -np.inf, np.float32)
     logits[70:130] = np.linspace(0, 0.1, 60)
     (token,) = native_sampler()([(logits, 1, 0, top_p, 0, quantile)])
     assert 70 <= token < 130
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0}, {}, {"top_p": 0.9}, {"top_k": 5}], ids=str)
+@pytest.mark.parametrize("masked", [-np.inf, np.finfo(np.float32).min])
+@pytest.mark.parametrize("peak", [0, 1e37])
+def test_logits_whose_sum_overflows_are_sampled(each_isa, options, masked, peak):
+    logits = np.full(1000, masked, np.float32)
+    logits[:800] = peak / 2 - 100
+    logits[333] = peak
+    with np.errstate(over="ignore"):
+        assert new_sampler(**options).sample(logits) == 333
 
 
 @pytest.fixture

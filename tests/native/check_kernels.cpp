@@ -9,6 +9,7 @@
 
 #include "packing.h"
 #include "program.h"
+#include "sampler.h"
 
 using namespace exlkit;
 using Values = std::vector<float>;
@@ -183,6 +184,25 @@ Values run_layer(const std::string& isa, int trial, int chunk) {
     return result;
 }
 
+// The trials go through every way of cutting the candidates down.
+void check_sampling(Runtime& tested, Runtime& portable, int trial) {
+    std::mt19937 random(trial);
+    Values logits = normal(random, 2 + random() % 1000, 3);
+    const int size = int(logits.size());
+    logits[random() % size] = -INFINITY;
+    const double temperature = trial % 5 * 0.5;
+    const int top_k = trial % 3 == 0 ? 5 : 0;
+    const double top_p = trial % 2 == 0 ? 0.9 : 1, min_p = trial % 7 == 0 ? 0.05 : 0;
+    const double quantile = (1 + random() % 1000) / 1001.0;
+    const SamplingRow row{logits.data(), size, temperature, top_k, top_p, min_p, quantile};
+    const int token = sample_token(tested.kernels, row);
+    check(token >= 0 && token == sample_token(portable.kernels, row), "a token against portable",
+          trial);
+    logits[random() % size] = trial % 2 ? NAN : INFINITY;
+    check(sample_token(tested.kernels, row) == kNoToken, "a logit that is not finite is found",
+          trial);
+}
+
 // One thread is held up in its first task until the other has done all that is not in its hands.
 void check_uneven_sharing(int slow_thread) {
     constexpr int kTasks = 100, kFirstRun = kTasks / 2 / 8;
@@ -206,6 +226,7 @@ void check_instruction_set(const std::string& isa) {
     Runtime tested(2, isa), portable(1, "portable");
     for (int trial = 0; trial < 180; ++trial) check_quantized(tested, portable, trial);
     for (int trial = 0; trial < 18; ++trial) check_floats(tested, portable, trial);
+    for (int trial = 0; trial < 210; ++trial) check_sampling(tested, portable, trial);
     for (int trial = 0; trial < 7; ++trial) {
         const Values whole = run_layer(isa, trial, 150);
         check(close(whole, run_layer("portable", trial, 150), 1e-4), "a layer against portable",
@@ -217,7 +238,7 @@ void check_instruction_set(const std::string& isa) {
 }  // namespace
 
 int main(int count, char** arguments) {
-    const std::vector<const KernelTable*> available = available_kernels();
+    const std::vector<const KernelTable*>& available = available_kernels();
     for (int slow_thread = 0; slow_thread < 2; ++slow_thread) check_uneven_sharing(slow_thread);
     for (int index = 0; index + 1 < count; ++index) {
         const std::string isa = arguments[index + 1];

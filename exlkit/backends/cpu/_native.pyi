@@ -11,6 +11,7 @@ def instruction_sets() -> list[str]:
     """Return the instruction sets that this processor can run, best first."""
 
 def sample_tokens(
+    isa: str,
     rows: Sequence[tuple[NDArray[np.float32], float, int, float, float, float]],
     runtime: Runtime | None = None,
 ) -> list[int]:

@@ -138,7 +138,9 @@ Array<float> run(Program& program, const Array<float>& input,
 
 using SamplingTuple = std::tuple<Array<float>, double, int, double, double, double>;
 
-std::vector<int> sample_tokens(const std::vector<SamplingTuple>& described, Runtime* runtime) {
+std::vector<int> sample_tokens(const std::string& isa, const std::vector<SamplingTuple>& described,
+                               Runtime* runtime) {
+    const KernelTable& kernels = find_kernels(isa);
     std::vector<SamplingRow> rows;
     for (const auto& [logits, temperature, top_k, top_p, min_p, quantile] : described) {
         require(extent(logits, 1, 0) > 0, "a row of logits is empty");
@@ -150,7 +152,7 @@ std::vector<int> sample_tokens(const std::vector<SamplingTuple>& described, Runt
     }
     const int count = int(rows.size());
     std::vector<int> tokens(count);
-    const auto sample = [&](int row, int) { tokens[row] = sample_token(rows[row]); };
+    const auto sample = [&](int row, int) { tokens[row] = sample_token(kernels, rows[row]); };
     if (runtime) {
         exclusively(*runtime, [&] { runtime->pool.run(count, sample); });
     } else {
@@ -231,7 +233,7 @@ PYBIND11_MODULE(_native, module) {
             return exclusively(runtime, [&] { return runtime.measure_bandwidth(data, size); });
         });
 
-    module.def("sample_tokens", sample_tokens, "rows"_a, "runtime"_a = py::none());
+    module.def("sample_tokens", sample_tokens, "isa"_a, "rows"_a, "runtime"_a = py::none());
 
     py::class_<Program>(module, "Program")
         .def(py::init(&new_program), "runtime"_a, "max_rows"_a, "pages"_a, "layers"_a, "heads"_a,

@@ -32,6 +32,16 @@ struct Norm {
     bool accumulate;  // adds to the output instead of replacing it
 };
 
+// The sampler notes the largest of every this many logits.
+constexpr int kLogitBlock = 128;
+
+// A token's score is (logit - peak) / temperature. Its weight is exp(score), which is exactly 1 for
+// the likeliest.
+struct LogitScale {
+    float peak;  // the row's largest logit
+    float inverse_temperature;
+};
+
 struct KernelTable {
     const char* name;
     int strip_width;
@@ -68,6 +78,16 @@ struct KernelTable {
     void (*activate)(Activation, float* values, const float* factors, int count);
     void (*soft_cap)(float* values, int count, float cap);
     void (*add_scaled)(const float* values, float scale, float* sums, int count);
+
+    // Notes each block's largest logit, and returns the largest of all. That is NaN if a logit is,
+    // and may be if the sum of the logits is not finite.
+    float (*find_block_peaks)(const float* logits, int blocks, float* peaks);
+    // The next two give no token a weight below 2^-125, not even a masked one.
+    // Notes each block's total weight, or 0 if its peak is below `floor`.
+    void (*weigh_blocks)(const float* logits, const float* peaks, int blocks, LogitScale,
+                         float floor, float* totals);
+    // Replaces logits with their weights. It may round `count` up to whole blocks.
+    void (*weigh_logits)(float* logits, int count, LogitScale);
 
     // The plainest read of memory, as the yardstick for decode speed. The size must be a multiple
     // of four cache lines.

@@ -7,13 +7,6 @@
 namespace exlkit {
 namespace {
 
-const KernelTable& find_kernels(const std::string& isa) {
-    for (const KernelTable* table : available_kernels()) {
-        if (isa == table->name) return *table;
-    }
-    throw std::invalid_argument("this processor has no " + isa + " kernels");
-}
-
 int checked_threads(int threads) {
     require(threads >= 1 && threads <= 1024, "threads must be from 1 to 1024");
     return threads;
@@ -21,13 +14,23 @@ int checked_threads(int threads) {
 
 }  // namespace
 
-std::vector<const KernelTable*> available_kernels() {
-    std::vector<const KernelTable*> tables;
-    for (const KernelTable* table : {avx512_vnni_kernels(), avx512_kernels(), avx_vnni_kernels(),
-                                     avx2_kernels(), neon_kernels(), portable_kernels()}) {
-        if (table) tables.push_back(table);
+const std::vector<const KernelTable*>& available_kernels() {
+    // Asking the processor is slow in a virtual machine, and so it is asked only once.
+    static const std::vector<const KernelTable*> available = [] {
+        std::vector<const KernelTable*> tables = {avx512_vnni_kernels(), avx512_kernels(),
+                                                  avx_vnni_kernels(),    avx2_kernels(),
+                                                  neon_kernels(),        portable_kernels()};
+        tables.erase(std::remove(tables.begin(), tables.end(), nullptr), tables.end());
+        return tables;
+    }();
+    return available;
+}
+
+const KernelTable& find_kernels(const std::string& isa) {
+    for (const KernelTable* table : available_kernels()) {
+        if (isa == table->name) return *table;
     }
-    return tables;
+    throw std::invalid_argument("this processor has no " + isa + " kernels");
 }
 
 Runtime::Runtime(int threads, const std::string& isa)

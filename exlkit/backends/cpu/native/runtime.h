@@ -13,7 +13,9 @@
 namespace exlkit {
 
 // The instruction sets that can run here, best first.
-std::vector<const KernelTable*> available_kernels();
+const std::vector<const KernelTable*>& available_kernels();
+// Throws unless they are available.
+const KernelTable& find_kernels(const std::string& isa);
 
 // Working memory only ever grows, so that a steady decode allocates nothing.
 template <class T>

@@ -1,14 +1,7 @@
-// The passes over a whole row are plain loops over fixed blocks, which compilers vectorise. Their
-// order of additions is written out, so every instruction set gives the same token.
+// kernels/logits.h makes the passes over a whole row. The rest works on the few likely tokens.
 #include "sampler.h"
 
-#include <algorithm>
-#include <array>
-#include <cmath>
-#include <cstdint>
-#include <cstring>
 #include <functional>
-#include <limits>
 #include <memory>
 #include <new>
 #include <numeric>
@@ -17,102 +10,12 @@
 namespace exlkit {
 namespace {
 
-// A block of logits is eight vectors of eight lanes.
-constexpr int kLanes = 8, kBlock = 8 * kLanes;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-// A token's score is (logit - largest logit) / temperature, and its weight is exp(score). Below
-// this score the weight would not be a normal float, and counts as 0.
-constexpr float kLowestScore = -87;
-// Top-p may miscount the total weight by at most this share of what it cuts off anyway.
-constexpr double kNegligible = 0.002;
-// The largest relative error of rough_exp.
-constexpr double kRoughError = 0.04;
-
-// A block is in band n if its largest score is at most -n, and above -n - 1.
-constexpr int kBands = 1 - int(kLowestScore);
-using BandWeights = std::array<float, kBands>;
-
-template <class To, class From>
-To bit_cast(From value) {
-    To result;
-    std::memcpy(&result, &value, sizeof result);
-    return result;
-}
-
-// Maps a float's bits to an integer that sorts as the float does, and back again.
-int32_t flip_if_negative(int32_t bits) { return bits ^ ((bits >> 31) & 0x7fffffff); }
-
-float larger(float a, float b) { return a > b ? a : b; }
-
-// Returns the largest logit of a block, and marks in `has_nan` each lane that holds a NaN.
-float largest_in_block(const float* logits, uint32_t* has_nan) {
-    float lanes[kLanes];
-    for (int lane = 0; lane < kLanes; ++lane) {
-        const auto larger_of_pair = [&](int vector) {
-            const float first = logits[vector * kLanes + lane];
-            const float second = logits[(vector + 1) * kLanes + lane];
-            has_nan[lane] |= std::isunordered(first, second) ? ~0u : 0u;
-            return larger(first, second);
-        };
-        lanes[lane] = larger(larger(larger_of_pair(0), larger_of_pair(2)),
-                             larger(larger_of_pair(4), larger_of_pair(6)));
-    }
-    // Compilers vectorise a maximum across lanes only for integers.
-    int32_t key = std::numeric_limits<int32_t>::min();
-    for (const float lane : lanes) key = std::max(key, flip_if_negative(bit_cast<int32_t>(lane)));
-    return bit_cast<float>(flip_if_negative(key));
-}
-
-// Replaces a block of scores by exp(score), to about one part in a million, or by 0 where the score
-// is below kLowestScore. exp(0) is exactly 1. The work is cut into short loops, since a processor
-// overlaps those far better than one long chain of dependent steps.
-void exponentiate(float* values) {
-    // Adding 1.5 * 2^23 rounds to a whole number, and leaves that number in the low bits.
-    constexpr float kRounder = 12582912.0f;
-    float fractions[kBlock], powers_of_two[kBlock];
-    for (int i = 0; i < kBlock; ++i) {
-        const uint32_t mask = values[i] >= kLowestScore ? ~0u : 0u;
-        const float exponent = values[i] * 1.44269504f;
-        const float rounded = exponent + kRounder;
-        fractions[i] = bit_cast<float>(bit_cast<uint32_t>(exponent - (rounded - kRounder)) & mask);
-        powers_of_two[i] = bit_cast<float>(((bit_cast<uint32_t>(rounded) + 127) << 23) & mask);
-    }
-    for (int i = 0; i < kBlock; ++i) {
-        // A least-squares fit of 2^x between -0.5 and 0.5.
-        const float x = fractions[i], square = x * x;
-        const float high =
-            (0.24022237f + 0.05550893f * x) + square * (0.00967174f + 0.00132187f * x);
-        values[i] = ((1 + 0.69314686f * x) + square * high) * powers_of_two[i];
-    }
-}
-
-// exp(value * scale) within kRoughError, and right on average, in a quarter of the time. A float's
-// bits are nearly linear in its logarithm.
-float rough_exp(float value, float scale) {
-    constexpr float kOne = 1 << 23;
-    const float bits = value * (scale * (1.44269504f * kOne)) + (127 - 0.0575f) * kOne;
-    // As integers these compare alike, and GCC makes one instruction of it in place of a blend.
-    const int32_t at_least_one = std::max(bit_cast<int32_t>(bits), bit_cast<int32_t>(kOne));
-    return bit_cast<float>(int32_t(bit_cast<float>(at_least_one)));
-}
-
-// Returns the sum of term(i) over the positions i of a block that lie in one lane.
-template <class Term>
-float sum_lane(int lane, const Term& term) {
-    const auto pair = [&](int vector) {
-        return term(vector * kLanes + lane) + term((vector + 4) * kLanes + lane);
-    };
-    return (pair(0) + pair(1)) + (pair(2) + pair(3));
-}
-
-float sum_block(const float* values) {
-    float sums[kLanes];
-    for (int lane = 0; lane < kLanes; ++lane)
-        sums[lane] = sum_lane(lane, [&](int i) { return values[i]; });
-    return ((sums[0] + sums[4]) + (sums[2] + sums[6])) +
-           ((sums[1] + sums[5]) + (sums[3] + sums[7]));
-}
+// Below this score a token's weight would not be a normal float, and counts as 0.
+constexpr double kLowestScore = -87;
+// Top-p leaves a far tail out of the total weight: at most this share of what it cuts off anyway.
+constexpr double kNegligible = 0.0002;
 
 // The index of the weight in which `point` falls, counting from the first. `point` becomes the
 // distance into that weight. Rounding can never select a weight of 0.
@@ -128,16 +31,25 @@ int locate(const float* weights, int count, double& point) {
 }
 
 double sum_of(const float* weights, int count) {
-    return std::accumulate(weights, weights + count, 0.0);
+    // One running sum would wait for each addition.
+    constexpr int kWays = 8;
+    double sums[kWays] = {};
+    int index = 0;
+    for (; index + kWays <= count; index += kWays) {
+        for (int way = 0; way < kWays; ++way) sums[way] += weights[index + way];
+    }
+    return std::accumulate(weights + index, weights + count,
+                           std::accumulate(sums, sums + kWays, 0.0));
 }
 
 // Holds working memory, which is kept from one row to the next.
 class RowSampler {
 public:
-    int sample(const SamplingRow& row) {
+    int sample(const KernelTable& kernels, const SamplingRow& row) {
+        kernels_ = &kernels;
         if (!scan(row)) return kNoToken;
         if (row.temperature == 0) return first_largest();
-        inverse_temperature_ = float(1 / row.temperature);
+        scale_.inverse_temperature = float(1 / row.temperature);
 
         if (row.top_k > 0 && row.top_k < row.size) {
             gather_top_k(row.top_k);
@@ -145,7 +57,7 @@ public:
         } else if (row.top_p < 1) {
             gather_nucleus(row.top_p);
         } else if (row.min_p > 0) {
-            gather(float(std::log(row.min_p)) - 0.001f);  // the exact test follows
+            gather(logit_at(std::log(row.min_p) - 0.001));  // the exact test follows
         } else {
             return draw_from_all(row.quantile);
         }
@@ -158,10 +70,14 @@ public:
 
 private:
     const float* block(int index) const {
-        return index + 1 < blocks_ ? logits_ + index * kBlock : last_block_;
+        return index + 1 < blocks_ ? logits_ + index * kLogitBlock : last_block_;
     }
-    float score_of(float logit) const { return (logit - largest_) * inverse_temperature_; }
-    bool reaches(int index, float floor) const { return score_of(block_largest_[index]) >= floor; }
+    // The logit that has this score, or kLowestScore if that is higher. A masked one is below it.
+    float logit_at(double score) const {
+        const double logit =
+            scale_.peak + std::max(score, kLowestScore) / scale_.inverse_temperature;
+        return float(std::max<double>(logit, std::numeric_limits<float>::lowest()));
+    }
     double gathered_weight() const { return sum_of(weights_.data(), count_); }
 
     // Finds each block's largest logit, by which later passes skip most blocks. Returns whether the
@@ -169,103 +85,82 @@ private:
     bool scan(const SamplingRow& row) {
         logits_ = row.logits;
         size_ = row.size;
-        blocks_ = (size_ + kBlock - 1) / kBlock;
-        block_largest_.resize(blocks_);
+        blocks_ = ceil_div(size_, kLogitBlock);
+        block_peaks_.resize(blocks_);
         block_weights_.resize(blocks_);
-        ids_.resize(size_t(blocks_) * kBlock);
+        ids_.resize(size_t(blocks_) * kLogitBlock);
         weights_.resize(ids_.size());
-        std::fill_n(last_block_, kBlock, -kInfinity);
-        std::copy(logits_ + (blocks_ - 1) * kBlock, logits_ + size_, last_block_);
+        const int last = blocks_ - 1;
+        std::fill_n(last_block_, kLogitBlock, -kInfinity);
+        std::copy(logits_ + last * kLogitBlock, logits_ + size_, last_block_);
 
-        uint32_t has_nan[kLanes] = {};
-        largest_ = -kInfinity;
-        for (int index = 0; index < blocks_; ++index) {
-            block_largest_[index] = largest_in_block(block(index), has_nan);
-            largest_ = larger(largest_, block_largest_[index]);
-        }
-        return std::isfinite(largest_) && std::count(has_nan, has_nan + kLanes, 0u) == kLanes;
-    }
-
-    // Lists the blocks that reach a score, until the next call. A loop over the list has no branch
-    // to mispredict, so its reads overlap.
-    const std::vector<int>& blocks_reaching(float floor) {
-        listed_blocks_.resize(blocks_);
-        int count = 0;
-        for (int index = 0, end = blocks_; index < end; ++index) {
-            listed_blocks_[count] = index;
-            count += reaches(index, floor) ? 1 : 0;
-        }
-        listed_blocks_.resize(count);
-        return listed_blocks_;
+        const float peak = kernels_->find_block_peaks(logits_, last, block_peaks_.data());
+        const float last_peak = kernels_->find_block_peaks(last_block_, 1, &block_peaks_[last]);
+        if (std::isnan(peak) || std::isnan(last_peak)) return false;
+        scale_.peak = std::max(peak, last_peak);
+        return std::isfinite(scale_.peak);
     }
 
     int first_largest() const {
-        const auto index = std::find(block_largest_.begin(), block_largest_.end(), largest_) -
-                           block_largest_.begin();
-        return int(std::find(logits_ + index * kBlock, logits_ + size_, largest_) - logits_);
+        const auto block = std::find(block_peaks_.begin(), block_peaks_.end(), scale_.peak);
+        const float* first = logits_ + (block - block_peaks_.begin()) * kLogitBlock;
+        return int(std::find(first, logits_ + size_, scale_.peak) - logits_);
     }
 
-    void weigh_block(int index, float* weights) const {
-        const float* logits = block(index);
-        const float largest = largest_, scale = inverse_temperature_;
-        for (int i = 0; i < kBlock; ++i) weights[i] = (logits[i] - largest) * scale;
-        exponentiate(weights);
+    // Notes the weight of each block that reaches `floor`, and returns their total.
+    double weigh_blocks(float floor) {
+        const int last = blocks_ - 1;
+        const float* peaks = block_peaks_.data();
+        float* totals = block_weights_.data();
+        kernels_->weigh_blocks(logits_, peaks, last, scale_, floor, totals);
+        kernels_->weigh_blocks(last_block_, peaks + last, 1, scale_, floor, totals + last);
+        return sum_of(totals, blocks_);
     }
 
-    // Returns the row's total weight, and notes each block's.
-    double weigh_all() {
-        double total = 0;
-        for (int index = 0; index < blocks_; ++index) {
-            block_weights_[index] = 0;
-            if (!reaches(index, kLowestScore)) continue;
-            float weights[kBlock];
-            weigh_block(index, weights);
-            block_weights_[index] = sum_block(weights);
-            total += block_weights_[index];
-        }
-        return total;
-    }
-
-    // Makes candidates of the tokens that score at least `floor`, in the order of their ids.
+    // Makes candidates of the tokens whose logits reach `floor`, in the order of their ids.
     void gather(float floor) {
-        floor = floor > kLowestScore ? floor : kLowestScore;
-        int* ids = ids_.data();
-        int count = 0;
-        for (const int index : blocks_reaching(floor)) {
-            const float* logits = block(index);
-            uint8_t passes[kBlock];
-            for (int i = 0; i < kBlock; ++i) passes[i] = score_of(logits[i]) >= floor ? 1 : 0;
-            for (int first = 0; first < kBlock; first += 8) {
-                uint64_t any_passes;
-                std::memcpy(&any_passes, passes + first, sizeof any_passes);
-                if (!any_passes) continue;
-                // Every id is written, and only one that passes is kept: a branch would mispredict.
-                for (int i = first; i < first + 8; ++i) {
-                    ids[count] = index * kBlock + i;
-                    count += passes[i];
-                }
-            }
+        const float* peaks = block_peaks_.data();
+        count_ = 0;
+        for (int index = 0, end = blocks_; index < end; ++index) {
+            if (peaks[index] >= floor) gather_block(index, floor);
         }
-        count_ = count;
         weigh_candidates();
     }
 
+    // Adds a block's tokens whose logits reach `floor` to the candidates.
+    void gather_block(int index, float floor) {
+        const float* logits = block(index);
+        uint8_t passes[kLogitBlock];
+        for (int i = 0; i < kLogitBlock; ++i) passes[i] = logits[i] >= floor ? 1 : 0;
+        int* ids = ids_.data();
+        int count = count_;
+        for (int first = 0; first < kLogitBlock; first += 8) {
+            uint64_t any_passes;
+            std::memcpy(&any_passes, passes + first, sizeof any_passes);
+            if (!any_passes) continue;
+            // Every id is written, and only one that passes is kept: a branch would mispredict.
+            for (int i = first; i < first + 8; ++i) {
+                ids[count] = index * kLogitBlock + i;
+                count += passes[i];
+            }
+        }
+        count_ = count;
+    }
+
     void weigh_candidates() {
-        float* weights = weights_.data();
-        for (int index = 0; index < count_; ++index)
-            weights[index] = score_of(logits_[ids_[index]]);
-        for (int first = 0; first < count_; first += kBlock) exponentiate(weights + first);
+        for (int index = 0; index < count_; ++index) weights_[index] = logits_[ids_[index]];
+        kernels_->weigh_logits(weights_.data(), count_, scale_);
     }
 
     // Makes candidates of the k largest logits, largest first. Of equal ones the lower ids stay.
     void gather_top_k(int k) {
-        float floor = kLowestScore;
+        float floor = logit_at(kLowestScore);
         if (k <= blocks_) {
             // At least k tokens reach the k-th largest of the blocks' largest logits.
             sorted_.resize(k);
-            std::partial_sort_copy(block_largest_.begin(), block_largest_.end(), sorted_.begin(),
+            std::partial_sort_copy(block_peaks_.begin(), block_peaks_.end(), sorted_.begin(),
                                    sorted_.end(), std::greater<>());
-            floor = score_of(sorted_.back());
+            floor = std::max(floor, sorted_.back());
         }
         gather(floor);
         const auto comes_first = [&](int a, int b) {
@@ -277,54 +172,11 @@ private:
         weigh_candidates();
     }
 
-    // Returns the row's total weight, as exactly as top-p needs it. All blocks are weighed roughly,
-    // and then the likeliest exactly, until the error of the rest is within the tolerance.
-    double total_weight(double top_p) {
-        const double tolerance = kNegligible * (1 - top_p);
-        // A tenth of the tolerance goes to leaving the far tail out.
-        const float tail = std::max(float(std::log(0.1 * tolerance / size_)), kLowestScore);
-        const BandWeights rough = weigh_bands_roughly(tail);
-        const double least_total = sum_of(rough.data(), kBands) / (1 + kRoughError);
-        const double rough_limit = 0.9 * tolerance * least_total / kRoughError;
-
-        double rough_weight = 0;
-        int exact_bands = kBands;
-        while (exact_bands > 1 && rough_weight + rough[exact_bands - 1] <= rough_limit)
-            rough_weight += rough[--exact_bands];
-        return rough_weight + weigh_bands_exactly(exact_bands);
-    }
-
-    // Returns each band's rough weight, counting only the blocks that reach `floor`.
-    BandWeights weigh_bands_roughly(float floor) {
-        float lanes[kBands][kLanes] = {};
-        const float largest = largest_, scale = inverse_temperature_;
-        for (const int index : blocks_reaching(floor)) {
-            const float* logits = block(index);
-            const auto weight = [&](int i) { return rough_exp(logits[i] - largest, scale); };
-            float* sums = lanes[int(-score_of(block_largest_[index]))];
-            for (int lane = 0; lane < kLanes; ++lane) sums[lane] += sum_lane(lane, weight);
-        }
-        BandWeights bands;
-        for (int band = 0; band < kBands; ++band) bands[band] = float(sum_of(lanes[band], kLanes));
-        return bands;
-    }
-
-    // Returns the total weight of the blocks in the first `bands` bands.
-    double weigh_bands_exactly(int bands) {
-        double lanes[kLanes] = {};
-        const float floor = std::nextafter(-float(bands), 0.0f);
-        for (const int index : blocks_reaching(floor)) {
-            float weights[kBlock];
-            weigh_block(index, weights);
-            for (int lane = 0; lane < kLanes; ++lane)
-                lanes[lane] += sum_lane(lane, [&](int i) { return weights[i]; });
-        }
-        return std::accumulate(lanes, lanes + kLanes, 0.0);
-    }
-
     void gather_nucleus(double top_p) {
-        const double needed = top_p * total_weight(top_p);
-        for (const float floor : {-7.0f, -10.0f, -13.0f, kLowestScore}) {
+        const float tail = logit_at(std::log(kNegligible * (1 - top_p) / size_));
+        const double needed = top_p * weigh_blocks(tail);
+        for (const double score : {-7.0, -10.0, -13.0, kLowestScore}) {
+            const float floor = logit_at(score);
             gather(floor);
             if (gathered_weight() >= needed) break;
         }
@@ -338,7 +190,7 @@ private:
         // ends. Only that bucket is then sorted.
         constexpr int kBuckets = 1024;
         const auto bucket_of = [](float weight) {
-            return int((bit_cast<uint32_t>(1.0f) - bit_cast<uint32_t>(weight)) >> 20);
+            return int((reinterpret<uint32_t>(1.0f) - reinterpret<uint32_t>(weight)) >> 20);
         };
         float* weights = weights_.data();
         double buckets[kBuckets] = {};
@@ -360,28 +212,28 @@ private:
             const bool is_kept_tie = weights[index] == smallest && ties_left-- > 0;
             const uint32_t mask = weights[index] > smallest ? ~0u : 0u;
             if (!is_kept_tie)
-                weights[index] = bit_cast<float>(bit_cast<uint32_t>(weights[index]) & mask);
+                weights[index] = reinterpret<float>(reinterpret<uint32_t>(weights[index]) & mask);
         }
     }
 
     // Draws a block, and then a token within it.
     int draw_from_all(double quantile) {
-        double point = quantile * weigh_all();
-        const int index = locate(block_weights_.data(), blocks_, point);
-        float weights[kBlock];
-        weigh_block(index, weights);
-        return index * kBlock + locate(weights, kBlock, point);
+        const float floor = logit_at(kLowestScore);
+        double point = quantile * weigh_blocks(floor);
+        count_ = 0;
+        gather_block(locate(block_weights_.data(), blocks_, point), floor);
+        weigh_candidates();
+        return ids_[locate(weights_.data(), count_, point)];
     }
 
+    const KernelTable* kernels_ = nullptr;
     const float* logits_ = nullptr;
     int size_ = 0;
     int blocks_ = 0;
-    float largest_ = 0;
-    float inverse_temperature_ = 1;
-    float last_block_[kBlock] = {};  // a copy, padded with -infinity
-    std::vector<float> block_largest_;
+    LogitScale scale_ = {};
+    float last_block_[kLogitBlock] = {};  // a copy, padded with -infinity
+    std::vector<float> block_peaks_;
     std::vector<float> block_weights_;
-    std::vector<int> listed_blocks_;
 
     // The candidates are the first count_ ids and weights.
     int count_ = 0;
@@ -390,24 +242,13 @@ private:
     std::vector<float> sorted_;
 };
 
-#if defined(__x86_64__) && defined(__GNUC__)
-// The same code, inlined whole into a function that may use AVX2.
-__attribute__((target("avx2"), flatten)) int sample_with_avx2(RowSampler& sampler,
-                                                              const SamplingRow& row) {
-    return sampler.sample(row);
-}
-#endif
-
 }  // namespace
 
-int sample_token(const SamplingRow& row) {
+int sample_token(const KernelTable& kernels, const SamplingRow& row) {
     try {
         // Were the sampler itself thread-local, GCC would look its address up within the loops.
         static thread_local const auto sampler = std::make_unique<RowSampler>();
-#if defined(__x86_64__) && defined(__GNUC__)
-        if (__builtin_cpu_supports("avx2")) return sample_with_avx2(*sampler, row);
-#endif
-        return sampler->sample(row);
+        return sampler->sample(kernels, row);
     } catch (const std::bad_alloc&) {
         return kNoToken;
     }

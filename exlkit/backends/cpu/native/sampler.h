@@ -4,6 +4,8 @@
 // order and spend one random number, so that a seed gives the same tokens with either.
 #pragma once
 
+#include "kernel_table.h"
+
 namespace exlkit {
 
 struct SamplingRow {
@@ -17,10 +19,11 @@ struct SamplingRow {
 };
 
 // Returned for a row that holds NaN or +infinity, or nothing but -infinity, and if memory runs out.
+// A row whose sum overflows may get it too.
 constexpr int kNoToken = -1;
 
 // Applies temperature, top-k, top-p and min-p, in that order. Any thread may call it. It does not
 // throw.
-int sample_token(const SamplingRow& row);
+int sample_token(const KernelTable&, const SamplingRow& row);
 
 }  // namespace exlkit

@@ -20,6 +20,13 @@
 #define EXLKIT_UNROLL _Pragma("GCC unroll 16")
 #endif
 
+// GCC vectorises a short loop more surely if it has not unrolled it first.
+#if defined(__GNUC__) && !defined(__clang__)
+#define EXLKIT_KEEP_LOOP _Pragma("GCC unroll 1")
+#else
+#define EXLKIT_KEEP_LOOP
+#endif
+
 // The functions between these two may use instructions that the rest of the build may not.
 // EXLKIT_EMULATED is for tests, which supply the intrinsics as plain C++.
 #define EXLKIT_PRAGMA(text) _Pragma(#text)

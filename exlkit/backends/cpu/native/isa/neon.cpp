@@ -111,7 +111,7 @@ EXLKIT_INLINE Floats clamp(Floats x, float low, float high) {
 }
 
 EXLKIT_INLINE Floats power_of_two(Floats n) {
-    const Floats biased = add(n, splat(0x1p23f + 127));
+    const Floats biased = add(n, splat(kExponentBias));
     return {vreinterpretq_f32_u32(vshlq_n_u32(vreinterpretq_u32_f32(biased.low), 23)),
             vreinterpretq_f32_u32(vshlq_n_u32(vreinterpretq_u32_f32(biased.high), 23))};
 }

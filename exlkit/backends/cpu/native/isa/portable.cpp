@@ -47,6 +47,7 @@ using Multiplier = int16_t;
 template <class Lane>
 EXLKIT_INLINE Floats each(Lane lane) {
     Floats result;
+    EXLKIT_KEEP_LOOP
     for (int i = 0; i < kLanes; ++i) result.lane[i] = lane(i);
     return result;
 }
@@ -94,10 +95,10 @@ EXLKIT_INLINE Floats clamp(Floats x, float low, float high) {
     return each([&](int i) { return std::min(std::max(x.lane[i], low), high); });
 }
 
-// 2^n for whole n from -126 to 127, and 0 for -127.
+// 2^n for n from -126 to 127, and 0 for -127. Adding kExponentBias first makes n whole.
 EXLKIT_INLINE Floats power_of_two(Floats n) {
     return each([&](int i) {
-        return reinterpret<float>(reinterpret<uint32_t>(n.lane[i] + (0x1p23f + 127)) << 23);
+        return reinterpret<float>(reinterpret<uint32_t>(n.lane[i] + kExponentBias) << 23);
     });
 }
 

@@ -69,7 +69,7 @@ EXLKIT_INLINE Floats clamp(Floats x, float low, float high) {
 }
 
 EXLKIT_INLINE Floats power_of_two(Floats n) {
-    const Ints biased = _mm256_castps_si256(add(n, splat(0x1p23f + 127)));
+    const Ints biased = _mm256_castps_si256(add(n, splat(kExponentBias)));
     return _mm256_castsi256_ps(_mm256_slli_epi32(biased, 23));
 }
 

@@ -70,7 +70,7 @@ EXLKIT_INLINE Floats clamp(Floats x, float low, float high) {
 }
 
 EXLKIT_INLINE Floats power_of_two(Floats n) {
-    const Ints biased = _mm512_castps_si512(add(n, splat(0x1p23f + 127)));
+    const Ints biased = _mm512_castps_si512(add(n, splat(kExponentBias)));
     return _mm512_castsi512_ps(_mm512_slli_epi32(biased, 23));
 }
 

@@ -8,30 +8,36 @@ namespace {
 
 constexpr float kMasked = -std::numeric_limits<float>::infinity();
 
-// Replaces each x, which is at most 0, with 2^x. The error of 3e-6 is far below the rounding of the
-// weights. The result is exactly 1 at 0, and exactly 0 at -127 and below, which masking uses. Each
-// step waits for the last, so several vectors go side by side.
-template <int Count>
-EXLKIT_INLINE void raise_two_to(Floats (&x)[Count]) {
-    // Of the quartics that are 1 at 0, this has the least relative error from -0.5 to 0.5.
-    constexpr float kHighestTerm = 0.0095828635f;
-    constexpr float kTerms[] = {0.055906458f, 0.24024099f, 0.69312419f, 1};
+// Replaces each x, which is at most 0, with 2^max(x, lowest). `terms` is a polynomial for 2^x from
+// -0.5 to 0.5, with its highest term first. Each step waits for the last, so several vectors go
+// side by side.
+template <int Count, int Terms>
+EXLKIT_INLINE void raise_two_to(Floats (&x)[Count], const float (&terms)[Terms], float lowest) {
     Floats powers[Count], series[Count];
     EXLKIT_UNROLL
     for (int i = 0; i < Count; ++i) {
-        x[i] = larger(splat(-127), x[i]);
-        const Floats whole = round_even(x[i]);
+        x[i] = larger(splat(lowest), x[i]);
+        powers[i] = power_of_two(x[i]);
+        const Floats whole = subtract(add(x[i], splat(kExponentBias)), splat(kExponentBias));
         x[i] = subtract(x[i], whole);
-        powers[i] = power_of_two(whole);
-        series[i] = splat(kHighestTerm);
+        series[i] = splat(terms[0]);
     }
     EXLKIT_UNROLL
-    for (const float term : kTerms) {
+    for (int term = 1; term < Terms; ++term) {
         EXLKIT_UNROLL
-        for (int i = 0; i < Count; ++i) series[i] = mul_add(series[i], x[i], splat(term));
+        for (int i = 0; i < Count; ++i) series[i] = mul_add(series[i], x[i], splat(terms[term]));
     }
     EXLKIT_UNROLL
     for (int i = 0; i < Count; ++i) x[i] = mul(series[i], powers[i]);
+}
+
+// The form for attention. Its error of 3e-6 is far below the rounding of the weights. The result is
+// exactly 1 at 0, and exactly 0 at -127 and below, which masking uses.
+template <int Count>
+EXLKIT_INLINE void raise_two_to(Floats (&x)[Count]) {
+    // Of the quartics that are 1 at 0, this has the least relative error from -0.5 to 0.5.
+    constexpr float kTerms[] = {0.0095828635f, 0.055906458f, 0.24024099f, 0.69312419f, 1};
+    raise_two_to(x, kTerms, -127);
 }
 
 // The softmax of some query rows over a part of the context; see softmax_stride.

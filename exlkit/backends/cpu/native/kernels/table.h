@@ -26,14 +26,29 @@ static_assert(kStrip <= kMaxStrip);
 #include "softmax.h"
 
 #include "attention.h"
+#include "logits.h"
 #include "quantized.h"
 
 namespace exlkit {
 namespace {
-constexpr KernelTable kTable = {
-    kName,           kStrip,      kBanks,         quantize_row, add_quantized_strips,
-    add_float_strip, write_strip, store_position, attend,       merge_parts,
-    rotate,          normalize,   activate,       soft_cap,     add_scaled,
-    read_through};
+constexpr KernelTable kTable = {kName,
+                                kStrip,
+                                kBanks,
+                                quantize_row,
+                                add_quantized_strips,
+                                add_float_strip,
+                                write_strip,
+                                store_position,
+                                attend,
+                                merge_parts,
+                                rotate,
+                                normalize,
+                                activate,
+                                soft_cap,
+                                add_scaled,
+                                find_block_peaks,
+                                weigh_blocks,
+                                weigh_logits,
+                                read_through};
 }
 }  // namespace exlkit
