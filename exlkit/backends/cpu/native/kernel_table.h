@@ -45,7 +45,7 @@ struct LogitScale {
 struct KernelTable {
     const char* name;
     int strip_width;
-    int banks;  // for each half of a quantised matrix
+    int (*banks)();  // for each half of a quantised matrix
 
     // Fills one row of the batch. The scratch holds quantize_scratch(layout) floats.
     void (*quantize_row)(const InputLayout&, const float* input, const ActivationBatch&, int row,
@@ -89,10 +89,9 @@ struct KernelTable {
     // Replaces logits with their weights. It may round `count` up to whole blocks.
     void (*weigh_logits)(float* logits, int count, LogitScale);
 
-    // The plainest read of memory, as the yardstick for decode speed. The size must be a multiple
-    // of four cache lines.
-    uint32_t (*read_through)(const uint8_t* data, size_t size, bool from_four_places,
-                             bool prefetches);
+    // The plainest read of memory, as the yardstick for decode speed. It reads 1, 4 or 8 places
+    // side by side, which must be whole cache lines.
+    uint32_t (*read_through)(const uint8_t* data, size_t size, int places, bool prefetches);
 };
 
 inline size_t quantize_scratch(const InputLayout& layout) {

@@ -102,7 +102,7 @@ void allocate_strips(Runtime& runtime, Matrix& matrix, InputLayout layout,
                      const std::vector<int>& segment_groups) {
     if (is_in_order(layout)) layout.sources = {};
     matrix.layout = runtime.share_layout(std::move(layout));
-    place_blocks(matrix, segment_groups, runtime.kernels.banks);
+    place_blocks(matrix, segment_groups, runtime.kernels.banks());
     matrix.data = runtime.arena.take(2 * matrix.half_distance);
 }
 

@@ -64,12 +64,11 @@ std::vector<double> Runtime::measure_bandwidth(const uint8_t* buffer, size_t siz
     const int pieces = int(size / kPiece);
     std::atomic<uint32_t> seen{0};
     std::vector<double> rates;
-    for (const bool from_four_places : {false, true}) {
+    for (const int places : {1, 4, 8}) {
         for (const bool prefetches : {false, true}) {
             const auto start = std::chrono::steady_clock::now();
             pool.run(pieces, [&](int piece, int) {
-                seen |= kernels.read_through(buffer + piece * kPiece, kPiece, from_four_places,
-                                             prefetches);
+                seen |= kernels.read_through(buffer + piece * kPiece, kPiece, places, prefetches);
             });
             const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
             rates.push_back(double(pieces * kPiece) / seconds.count());

@@ -12,13 +12,13 @@ constexpr int kLanes = 8;
 constexpr int kFloatTileRows = 4;
 constexpr int kPairTileRows = 4;
 constexpr int kIntegerTileRows = 1;
-// The banks for each half of a quantised matrix, which a product reads side by side. See matrix.h.
-constexpr int kBanks = 1;
-// Whether weights are prefetched twice: into the L2 cache, and later into L1. See streaming.h.
+// Whether float weights are prefetched twice: into the L2 cache, and then L1. See streaming.h.
 constexpr bool kPrefetchesThroughL2 = false;
 // Whether `products` reads the codes as signed bytes. The activations are always signed.
 constexpr bool kSignedCodes = true;
 
+// The banks for each half of a quantised matrix, which a product reads side by side. See matrix.h.
+constexpr int banks() { return 1; }
 // Whether to use tiles of kIntegerTileRows even where several are needed. See quantized.h.
 constexpr bool prefers_tall_tiles() { return false; }
 

@@ -98,6 +98,13 @@ inline X86Features x86_features() {
 
 namespace {
 
+// Xeons since Sapphire Rapids, which these features single out, read fastest from eight places at
+// once. Skylake and Zen 3 do from four.
+inline int banks() {
+    static const X86Features features = x86_features();
+    return features.is_intel && features.avx512 && features.avx_vnni ? 4 : 2;
+}
+
 template <int Level = 1>
 EXLKIT_INLINE void prefetch(const void* base, ptrdiff_t ahead) {
     const uintptr_t address = reinterpret_cast<uintptr_t>(base) + ahead;

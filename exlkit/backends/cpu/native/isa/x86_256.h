@@ -7,7 +7,6 @@ namespace {
 constexpr int kLanes = 8;
 constexpr int kFloatTileRows = 6;
 constexpr int kPairTileRows = 6;
-constexpr int kBanks = 2;
 constexpr bool kSignedCodes = false;
 
 constexpr bool prefers_tall_tiles() { return false; }

@@ -13,7 +13,6 @@ namespace {
 constexpr int kLanes = 16;
 constexpr int kFloatTileRows = 8;
 constexpr int kPairTileRows = 8;
-constexpr int kBanks = 2;
 constexpr int kIntegerTileRows = 8;
 constexpr bool kSignedCodes = false;
 

@@ -5,8 +5,6 @@ namespace exlkit {
 namespace {
 
 constexpr int kPlaneBytes = sizeof(Bytes);
-// The banks of both halves, which are read side by side.
-constexpr int kPlaces = 2 * kBanks;
 
 // Where a header or a block starts, in each half of a strip.
 using Halves = std::array<const uint8_t*, 2>;
@@ -44,7 +42,7 @@ struct PackedCodes {
         // Each cache line fetches ahead when it is first read. A burst of prefetches would stall.
         const bool opens_plane = piece.shift == 0 && digit == 0;
         const bool starts_line = piece.plane * kPlaneBytes % kCacheLine == 0;
-        if (opens_plane && starts_line) fetch_ahead<kPlaces>(plane);
+        if (opens_plane && starts_line) fetch_ahead_in_bank(plane);
         if constexpr (DotsFor<Bits>::kDigits == 2) {
             return digit == 0 ? field<0, 15>(bytes) : field<4, 15>(bytes);
         } else if constexpr (Bits == 8) {
@@ -144,7 +142,7 @@ EXLKIT_INLINE Header read_header(const Strip& strip, const Segment& segment) {
     Header header;
     EXLKIT_UNROLL
     for (int half = 0; half < 2; ++half) {
-        fetch_ahead<kPlaces>(stored[half]);
+        fetch_ahead_in_bank(stored[half]);
         const uint8_t* zeros = stored[half] + kLanes * sizeof(Half);
         const Floats zero = strip.symmetric ? splat(1 << (Bits - 1)) : load(zeros);
         header.scale[half] = load(reinterpret_cast<const Half*>(stored[half]));

@@ -43,7 +43,7 @@ struct FloatProduct {
         for (; k + 2 <= depth; k += 2) {
             const T* weights = strip + k * kStrip;
             for (size_t line = 0; line < 2 * kStrip * sizeof(T); line += kCacheLine)
-                fetch_ahead<1>(weights + line / sizeof(T));
+                fetch_ahead(weights + line / sizeof(T));
             add_input(weights, rows, k, low, high);
             add_input(weights + kStrip, rows, k + 1, low, high);
         }

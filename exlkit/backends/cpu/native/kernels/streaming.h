@@ -4,18 +4,20 @@
 namespace exlkit {
 namespace {
 
-// In bytes. Places that are read side by side share this distance.
+// Prefetch distances in bytes: for a single place, and for each of several read side by side.
 constexpr ptrdiff_t kPrefetchDistance = 4096;
-// A prefetch into the L1 cache holds one of a few buffers until its line arrives. On Emerald
-// Rapids, a line that was sent to the L2 cache earlier frees that buffer sooner.
-constexpr ptrdiff_t kL2PrefetchDistance = 3 * kPrefetchDistance;
+constexpr ptrdiff_t kBankPrefetchDistance = 1024;
 
-// Call this once for each cache line that is read, in each of the places.
-template <int Places>
+// Call this once for each cache line of a single place that is read.
 EXLKIT_INLINE void fetch_ahead(const void* line) {
-    prefetch(line, kPrefetchDistance / Places);
-    if constexpr (kPrefetchesThroughL2) prefetch<2>(line, kL2PrefetchDistance / Places);
+    prefetch(line, kPrefetchDistance);
+    // A prefetch into the L1 cache holds one of a few buffers until its line arrives. A line that
+    // was sent to the L2 cache earlier frees that buffer sooner.
+    if constexpr (kPrefetchesThroughL2) prefetch<2>(line, 3 * kPrefetchDistance);
 }
+
+// The same for one of several places. The processor's own prefetchers fill the L2 cache for those.
+EXLKIT_INLINE void fetch_ahead_in_bank(const void* line) { prefetch(line, kBankPrefetchDistance); }
 
 // Asks for a few KiB at once. Such small data would otherwise come line by line from memory, since
 // the weights have pushed it out of the caches.
@@ -32,7 +34,8 @@ EXLKIT_INLINE Bytes read_places(const uint8_t* data, size_t size, bool prefetche
         EXLKIT_UNROLL
         for (int place = 0; place < Places; ++place) {
             const uint8_t* line = data + place * place_size + offset;
-            if (prefetches) fetch_ahead<Places>(line);
+            if (prefetches && Places == 1) fetch_ahead(line);
+            if (prefetches && Places > 1) fetch_ahead_in_bank(line);
             for (size_t i = 0; i < kCacheLine; i += sizeof(Bytes))
                 seen = bit_xor(seen, load_bytes(line + i));
         }
@@ -40,9 +43,10 @@ EXLKIT_INLINE Bytes read_places(const uint8_t* data, size_t size, bool prefetche
     return seen;
 }
 
-uint32_t read_through(const uint8_t* data, size_t size, bool from_four_places, bool prefetches) {
-    const Bytes seen = from_four_places ? read_places<4>(data, size, prefetches)
-                                        : read_places<1>(data, size, prefetches);
+uint32_t read_through(const uint8_t* data, size_t size, int places, bool prefetches) {
+    const Bytes seen = places == 8   ? read_places<8>(data, size, prefetches)
+                       : places == 4 ? read_places<4>(data, size, prefetches)
+                                     : read_places<1>(data, size, prefetches);
     uint32_t words[kLanes], result = 0;
     std::memcpy(words, &seen, sizeof words);
     for (const uint32_t word : words) result |= word;

@@ -33,7 +33,7 @@ namespace exlkit {
 namespace {
 constexpr KernelTable kTable = {kName,
                                 kStrip,
-                                kBanks,
+                                banks,
                                 quantize_row,
                                 add_quantized_strips,
                                 add_float_strip,
