@@ -17,10 +17,12 @@ int checked_threads(int threads) {
 const std::vector<const KernelTable*>& available_kernels() {
     // Asking the processor is slow in a virtual machine, and so it is asked only once.
     static const std::vector<const KernelTable*> available = [] {
-        std::vector<const KernelTable*> tables = {avx512_vnni_kernels(), avx512_kernels(),
-                                                  avx_vnni_kernels(),    avx2_kernels(),
-                                                  neon_kernels(),        portable_kernels()};
-        tables.erase(std::remove(tables.begin(), tables.end(), nullptr), tables.end());
+        std::vector<const KernelTable*> tables;
+        for (const KernelTable* table :
+             {avx512_vnni_kernels(), avx512_kernels(), avx_vnni_kernels(), avx2_kernels(),
+              neon_kernels(), portable_kernels()}) {
+            if (table) tables.push_back(table);
+        }
         return tables;
     }();
     return available;
