@@ -60,7 +60,8 @@ bench: $(VENV)/.installed
 	@$(BIN)/exlkit bench $(ARGS)
 
 sanitize: sanitized-build
-	$(SANITIZED_PYTHON) -m pytest -q --capture=sys -o pythonpath="$(CURDIR)/tests" $(CURDIR)/tests/backends/test_kernels.py
+	$(SANITIZED_PYTHON) -m pytest -q --capture=sys -o pythonpath="$(CURDIR)/tests" \
+		$(CURDIR)/tests/backends/test_kernels.py $(CURDIR)/tests/generation/test_native_sampler.py
 
 fuzz: sanitized-build
 	$(SANITIZED_PYTHON) $(CURDIR)/tests/fuzz.py $(ARGS)

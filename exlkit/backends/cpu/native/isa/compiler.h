@@ -1,8 +1,8 @@
 // What compilers spell differently.
 #pragma once
 
-#if defined(EXLKIT_EMULATED)
-// Emulated intrinsics would take minutes to compile if they were all inlined and unrolled.
+#if defined(EXLKIT_EMULATED) || defined(__SANITIZE_ADDRESS__)
+// Emulated or instrumented kernels would take minutes to compile if all were inlined and unrolled.
 #define EXLKIT_INLINE inline
 #define EXLKIT_NOINLINE
 #define EXLKIT_UNROLL
