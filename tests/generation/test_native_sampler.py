@@ -103,6 +103,26 @@ def test_top_p_counts_a_long_tail_to_within_its_tolerance(each_isa, top_p):
         assert least <= token <= most, tail_logit
 
 
+@pytest.mark.parametrize("tail_step", [0, 0.307, 1], ids=["exact", "furthest off", "between"])
+@pytest.mark.parametrize("min_p", [0, 0.02])
+def test_estimating_the_tail_changes_no_token(each_isa, tail_step, min_p):
+    """The tail's blocks have one peak each, and the step below it sets the estimate's error."""
+    rng = np.random.default_rng(0)
+    for tail_logit in np.linspace(-8.1, -12, 12):
+        logits = np.full(20_000, tail_logit - tail_step, np.float32)
+        logits[::128] = tail_logit
+        logits[rng.choice(512, 60, replace=False)] = -np.linspace(0, 7, 60)
+        weights = np.exp(logits, dtype=np.float64)
+        by_size = np.argsort(-weights, kind="stable")
+        last = weights[by_size].cumsum().searchsorted(0.6 * weights.sum())
+        weights[by_size[last + 1 :]] = 0
+        running = np.where(weights >= min_p, weights, 0).cumsum()
+
+        quantiles = 1 - rng.random(100)
+        tokens = native_sampler()([(logits, 1, 0, 0.6, min_p, quantile) for quantile in quantiles])
+        assert tokens == running.searchsorted(quantiles * running[-1]).tolist(), tail_logit
+
+
 @pytest.mark.parametrize("value", [np.nan, -np.nan, np.inf])
 def test_one_logit_that_is_not_finite_is_found_wherever_it_stands(each_isa, value):
     rows = np.zeros((300, 300), np.float32)

@@ -42,6 +42,9 @@ struct LogitScale {
     float inverse_temperature;
 };
 
+// A true weight is between these multiples of its estimate.
+constexpr double kLeastOfEstimate = 0.942, kMostOfEstimate = 1.0001;
+
 struct KernelTable {
     const char* name;
     int strip_width;
@@ -82,12 +85,18 @@ struct KernelTable {
     // Notes each block's largest logit, and returns the largest of all. That is NaN if a logit is,
     // and may be if the sum of the logits is not finite.
     float (*find_block_peaks)(const float* logits, int blocks, float* peaks);
-    // The next two give no token a weight below 2^-125, not even a masked one.
-    // Notes each block's total weight, or 0 if its peak is below `floor`.
-    void (*weigh_blocks)(const float* logits, const float* peaks, int blocks, LogitScale,
-                         float floor, float* totals);
-    // Replaces logits with their weights. It may round `count` up to whole blocks.
+    // The next three give no token a weight below 2^-125, not even a masked one.
+    // Does as find_block_peaks does, and estimates each block's total weight as if its own peak
+    // were the row's. A block that is all masked gets 0.
+    float (*estimate_blocks)(const float* logits, int blocks, float inverse_temperature,
+                             float* peaks, float* totals);
+    // Returns the total weight of one block.
+    float (*weigh_block)(const float* logits, LogitScale);
+    // Replaces logits with their weights. It rounds `count` up to whole vectors.
     void (*weigh_logits)(float* logits, int count, LogitScale);
+    // Lists in order the ids of the logits that reach `floor`, and returns how many there are. It
+    // rounds `count` up to whole blocks, or less.
+    int (*select_logits)(const float* logits, int count, float floor, int first_id, int* ids);
 
     // The plainest read of memory, as the yardstick for decode speed. It reads 1, 4 or 8 places
     // side by side, which must be whole cache lines.

@@ -21,9 +21,6 @@ inline To reinterpret(From from) {
     return to;
 }
 
-// Adding this rounds a float to a whole number n, and leaves 2^n's exponent field in the low bits.
-constexpr float kExponentBias = 0x1p23f + 127;
-
 constexpr int ceil_div(int value, int unit) { return (value + unit - 1) / unit; }
 constexpr int round_up(int value, int unit) { return ceil_div(value, unit) * unit; }
 

@@ -1,21 +1,20 @@
-// kernels/logits.h makes the passes over a whole row. The rest works on the few likely tokens.
+// logit_row.h makes the passes over a whole row. This works on the few likely tokens.
 #include "sampler.h"
 
 #include <functional>
 #include <memory>
 #include <new>
-#include <numeric>
 #include <vector>
+
+#include "logit_row.h"
 
 namespace exlkit {
 namespace {
 
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
-
-// Below this score a token's weight would not be a normal float, and counts as 0.
-constexpr double kLowestScore = -87;
 // Top-p leaves a far tail out of the total weight: at most this share of what it cuts off anyway.
 constexpr double kNegligible = 0.0002;
+// At first, top-p only estimates the weight of the blocks in which no token reaches this score.
+constexpr double kEstimatedBelow = -8;
 
 // The index of the weight in which `point` falls, counting from the first. `point` becomes the
 // distance into that weight. Rounding can never select a weight of 0.
@@ -30,162 +29,99 @@ int locate(const float* weights, int count, double& point) {
     return last;
 }
 
-double sum_of(const float* weights, int count) {
-    // One running sum would wait for each addition.
-    constexpr int kWays = 8;
-    double sums[kWays] = {};
-    int index = 0;
-    for (; index + kWays <= count; index += kWays) {
-        for (int way = 0; way < kWays; ++way) sums[way] += weights[index + way];
-    }
-    return std::accumulate(weights + index, weights + count,
-                           std::accumulate(sums, sums + kWays, 0.0));
-}
-
 // Holds working memory, which is kept from one row to the next.
 class RowSampler {
 public:
     int sample(const KernelTable& kernels, const SamplingRow& row) {
-        kernels_ = &kernels;
-        if (!scan(row)) return kNoToken;
-        if (row.temperature == 0) return first_largest();
-        scale_.inverse_temperature = float(1 / row.temperature);
+        const bool has_top_k = row.top_k > 0 && row.top_k < row.size;
+        const bool estimates_weights = row.temperature > 0 && !has_top_k && row.top_p < 1;
+        if (!logits_.scan(kernels, row.logits, row.size, row.temperature, estimates_weights))
+            return kNoToken;
+        if (row.temperature == 0) return logits_.first_largest();
+        ids_.resize(logits_.padded_size());
+        weights_.resize(logits_.padded_size());
 
-        if (row.top_k > 0 && row.top_k < row.size) {
+        if (has_top_k) {
             gather_top_k(row.top_k);
             if (row.top_p < 1) keep_nucleus(row.top_p * gathered_weight());
         } else if (row.top_p < 1) {
-            gather_nucleus(row.top_p);
+            const int token = draw_by_estimate(row);
+            if (token != kNoToken) return token;
+            const double tail = std::log(kNegligible * (1 - row.top_p) / row.size);
+            gather_nucleus(row.top_p * logits_.weigh_blocks(logits_.logit_at(tail)));
         } else if (row.min_p > 0) {
-            gather(logit_at(std::log(row.min_p) - 0.001));  // the exact test follows
+            gather(logits_.logit_at(std::log(row.min_p) - 0.001));  // the exact test follows
         } else {
             return draw_from_all(row.quantile);
         }
-        const float min_p = float(row.min_p);
-        for (int index = 0; index < count_; ++index)
-            weights_[index] = weights_[index] >= min_p ? weights_[index] : 0;
+        keep_min_p(float(row.min_p));
         double point = row.quantile * gathered_weight();
         return ids_[locate(weights_.data(), count_, point)];
     }
 
 private:
-    const float* block(int index) const {
-        return index + 1 < blocks_ ? logits_ + index * kLogitBlock : last_block_;
-    }
-    // The logit that has this score, or kLowestScore if that is higher. A masked one is below it.
-    float logit_at(double score) const {
-        const double logit =
-            scale_.peak + std::max(score, kLowestScore) / scale_.inverse_temperature;
-        return float(std::max<double>(logit, std::numeric_limits<float>::lowest()));
-    }
     double gathered_weight() const { return sum_of(weights_.data(), count_); }
-
-    // Finds each block's largest logit, by which later passes skip most blocks. Returns whether the
-    // row can be sampled.
-    bool scan(const SamplingRow& row) {
-        logits_ = row.logits;
-        size_ = row.size;
-        blocks_ = ceil_div(size_, kLogitBlock);
-        block_peaks_.resize(blocks_);
-        block_weights_.resize(blocks_);
-        ids_.resize(size_t(blocks_) * kLogitBlock);
-        weights_.resize(ids_.size());
-        const int last = blocks_ - 1;
-        std::fill_n(last_block_, kLogitBlock, -kInfinity);
-        std::copy(logits_ + last * kLogitBlock, logits_ + size_, last_block_);
-
-        const float peak = kernels_->find_block_peaks(logits_, last, block_peaks_.data());
-        const float last_peak = kernels_->find_block_peaks(last_block_, 1, &block_peaks_[last]);
-        if (std::isnan(peak) || std::isnan(last_peak)) return false;
-        scale_.peak = std::max(peak, last_peak);
-        return std::isfinite(scale_.peak);
-    }
-
-    int first_largest() const {
-        const auto block = std::find(block_peaks_.begin(), block_peaks_.end(), scale_.peak);
-        const float* first = logits_ + (block - block_peaks_.begin()) * kLogitBlock;
-        return int(std::find(first, logits_ + size_, scale_.peak) - logits_);
-    }
-
-    // Notes the weight of each block that reaches `floor`, and returns their total.
-    double weigh_blocks(float floor) {
-        const int last = blocks_ - 1;
-        const float* peaks = block_peaks_.data();
-        float* totals = block_weights_.data();
-        kernels_->weigh_blocks(logits_, peaks, last, scale_, floor, totals);
-        kernels_->weigh_blocks(last_block_, peaks + last, 1, scale_, floor, totals + last);
-        return sum_of(totals, blocks_);
-    }
+    void weigh_candidates() { logits_.weigh_tokens(ids_.data(), count_, weights_.data()); }
 
     // Makes candidates of the tokens whose logits reach `floor`, in the order of their ids.
     void gather(float floor) {
-        const float* peaks = block_peaks_.data();
-        count_ = 0;
-        for (int index = 0, end = blocks_; index < end; ++index) {
-            if (peaks[index] >= floor) gather_block(index, floor);
-        }
+        count_ = logits_.select(floor, ids_.data());
         weigh_candidates();
-    }
-
-    // Adds a block's tokens whose logits reach `floor` to the candidates.
-    void gather_block(int index, float floor) {
-        const float* logits = block(index);
-        uint8_t passes[kLogitBlock];
-        for (int i = 0; i < kLogitBlock; ++i) passes[i] = logits[i] >= floor ? 1 : 0;
-        int* ids = ids_.data();
-        int count = count_;
-        for (int first = 0; first < kLogitBlock; first += 8) {
-            uint64_t any_passes;
-            std::memcpy(&any_passes, passes + first, sizeof any_passes);
-            if (!any_passes) continue;
-            // Every id is written, and only one that passes is kept: a branch would mispredict.
-            for (int i = first; i < first + 8; ++i) {
-                ids[count] = index * kLogitBlock + i;
-                count += passes[i];
-            }
-        }
-        count_ = count;
-    }
-
-    void weigh_candidates() {
-        for (int index = 0; index < count_; ++index) weights_[index] = logits_[ids_[index]];
-        kernels_->weigh_logits(weights_.data(), count_, scale_);
     }
 
     // Makes candidates of the k largest logits, largest first. Of equal ones the lower ids stay.
     void gather_top_k(int k) {
-        float floor = logit_at(kLowestScore);
-        if (k <= blocks_) {
-            // At least k tokens reach the k-th largest of the blocks' largest logits.
-            sorted_.resize(k);
-            std::partial_sort_copy(block_peaks_.begin(), block_peaks_.end(), sorted_.begin(),
-                                   sorted_.end(), std::greater<>());
-            floor = std::max(floor, sorted_.back());
-        }
-        gather(floor);
+        const int selected = logits_.select(logits_.floor_of_largest(k), ids_.data());
         const auto comes_first = [&](int a, int b) {
             return logits_[a] > logits_[b] || (logits_[a] == logits_[b] && a < b);
         };
-        const int kept = std::min(k, count_);
-        std::partial_sort(ids_.begin(), ids_.begin() + kept, ids_.begin() + count_, comes_first);
-        count_ = kept;
+        count_ = std::min(k, selected);
+        std::partial_sort(ids_.begin(), ids_.begin() + count_, ids_.begin() + selected,
+                          comes_first);
         weigh_candidates();
     }
 
-    void gather_nucleus(double top_p) {
-        const float tail = logit_at(std::log(kNegligible * (1 - top_p) / size_));
-        const double needed = top_p * weigh_blocks(tail);
+    // Draws with top-p from bounds on the row's total weight. Returns kNoToken unless every total
+    // within them gives the same token.
+    int draw_by_estimate(const SamplingRow& row) {
+        const float floor = logits_.logit_at(kEstimatedBelow);
+        const double estimated = logits_.estimate_below(floor);
+        const double exact = logits_.weigh_blocks(floor);
+        const double least_needed = row.top_p * (exact + kLeastOfEstimate * estimated);
+        const double most_needed = row.top_p * (exact + kMostOfEstimate * estimated);
+
+        // These tokens are in the nucleus for certain. Any others weigh at most `doubt` together,
+        // since the last of them overshoots by less than the smallest weight so far.
+        const float smallest = gather_nucleus(least_needed);
+        const double certain = gathered_weight();
+        const double doubt = certain >= most_needed ? 0 : most_needed + smallest - certain;
+
+        // The point moves furthest back among the certain tokens if all the others come before it,
+        // and it is `doubt` further on if they all come after.
+        keep_min_p(float(row.min_p));
+        double point = row.quantile * gathered_weight() - (1 - row.quantile) * doubt;
+        if (point <= 0) return kNoToken;
+        const int index = locate(weights_.data(), count_, point);
+        return point + doubt <= weights_[index] ? ids_[index] : kNoToken;
+    }
+
+    // Makes candidates of the nucleus, as keep_nucleus does.
+    float gather_nucleus(double needed) {
         for (const double score : {-7.0, -10.0, -13.0, kLowestScore}) {
-            const float floor = logit_at(score);
-            gather(floor);
+            gather(logits_.logit_at(score));
             if (gathered_weight() >= needed) break;
         }
-        keep_nucleus(needed);
+        return keep_nucleus(needed);
+    }
+
+    void keep_min_p(float min_p) {
+        for (int index = 0; index < count_; ++index)
+            weights_[index] = weights_[index] >= min_p ? weights_[index] : 0;
     }
 
     // Zeroes all but the fewest largest candidates that weigh `needed`. Of equal ones the first
-    // stay.
-    void keep_nucleus(double needed) {
+    // stay. Returns the smallest weight that is left, or 0 if all together weigh too little.
+    float keep_nucleus(double needed) {
         // A histogram, with eight buckets for each halving of the weight, finds where the nucleus
         // ends. Only that bucket is then sorted.
         constexpr int kBuckets = 1024;
@@ -198,7 +134,7 @@ private:
             buckets[bucket_of(weights[index])] += weights[index];
         int bucket = 0;
         while (bucket < kBuckets && buckets[bucket] < needed) needed -= buckets[bucket++];
-        if (bucket == kBuckets) return;
+        if (bucket == kBuckets) return 0;
 
         sorted_.clear();
         for (int index = 0; index < count_; ++index) {
@@ -214,26 +150,20 @@ private:
             if (!is_kept_tie)
                 weights[index] = reinterpret<float>(reinterpret<uint32_t>(weights[index]) & mask);
         }
+        return smallest;
     }
 
     // Draws a block, and then a token within it.
     int draw_from_all(double quantile) {
-        const float floor = logit_at(kLowestScore);
-        double point = quantile * weigh_blocks(floor);
-        count_ = 0;
-        gather_block(locate(block_weights_.data(), blocks_, point), floor);
+        const float floor = logits_.logit_at(kLowestScore);
+        double point = quantile * logits_.weigh_blocks(floor);
+        const int block = locate(logits_.block_weights(), logits_.blocks(), point);
+        count_ = logits_.select_in_block(block, floor, ids_.data());
         weigh_candidates();
         return ids_[locate(weights_.data(), count_, point)];
     }
 
-    const KernelTable* kernels_ = nullptr;
-    const float* logits_ = nullptr;
-    int size_ = 0;
-    int blocks_ = 0;
-    LogitScale scale_ = {};
-    float last_block_[kLogitBlock] = {};  // a copy, padded with -infinity
-    std::vector<float> block_peaks_;
-    std::vector<float> block_weights_;
+    LogitRow logits_;
 
     // The candidates are the first count_ ids and weights.
     int count_ = 0;

@@ -27,6 +27,21 @@
 #define EXLKIT_KEEP_LOOP
 #endif
 
+#ifdef _MSC_VER
+#include <intrin.h>
+#endif
+
+// The index of the lowest bit that is set. There must be one.
+EXLKIT_INLINE int lowest_bit(unsigned long long bits) {
+#ifdef _MSC_VER
+    unsigned long index;
+    _BitScanForward64(&index, bits);
+    return int(index);
+#else
+    return __builtin_ctzll(bits);
+#endif
+}
+
 // The functions between these two may use instructions that the rest of the build may not.
 // EXLKIT_EMULATED is for tests, which supply the intrinsics as plain C++.
 #define EXLKIT_PRAGMA(text) _Pragma(#text)

@@ -110,10 +110,17 @@ EXLKIT_INLINE Floats clamp(Floats x, float low, float high) {
     return {vminq_f32(raised.low, vdupq_n_f32(high)), vminq_f32(raised.high, vdupq_n_f32(high))};
 }
 
-EXLKIT_INLINE Floats power_of_two(Floats n) {
-    const Floats biased = add(n, splat(kExponentBias));
-    return {vreinterpretq_f32_u32(vshlq_n_u32(vreinterpretq_u32_f32(biased.low), 23)),
-            vreinterpretq_f32_u32(vshlq_n_u32(vreinterpretq_u32_f32(biased.high), 23))};
+template <int Shift>
+EXLKIT_INLINE Floats shift_bits(Floats x) {
+    return {vreinterpretq_f32_u32(vshlq_n_u32(vreinterpretq_u32_f32(x.low), Shift)),
+            vreinterpretq_f32_u32(vshlq_n_u32(vreinterpretq_u32_f32(x.high), Shift))};
+}
+
+EXLKIT_INLINE uint32_t lanes_reaching(Floats x, Floats floor) {
+    constexpr uint16_t kBits[kLanes] = {1, 2, 4, 8, 16, 32, 64, 128};
+    const uint16x8_t masks =
+        vmovn_high_u32(vmovn_u32(vcgeq_f32(x.low, floor.low)), vcgeq_f32(x.high, floor.high));
+    return vaddvq_u16(vandq_u16(masks, vld1q_u16(kBits)));
 }
 
 EXLKIT_INLINE float sum_lanes(Floats x) { return vaddvq_f32(vaddq_f32(x.low, x.high)); }

@@ -95,11 +95,18 @@ EXLKIT_INLINE Floats clamp(Floats x, float low, float high) {
     return each([&](int i) { return std::min(std::max(x.lane[i], low), high); });
 }
 
-// 2^n for n from -126 to 127, and 0 for -127. Adding kExponentBias first makes n whole.
-EXLKIT_INLINE Floats power_of_two(Floats n) {
-    return each([&](int i) {
-        return reinterpret<float>(reinterpret<uint32_t>(n.lane[i] + kExponentBias) << 23);
-    });
+// Shifts each lane's 32 bits to the left.
+template <int Shift>
+EXLKIT_INLINE Floats shift_bits(Floats x) {
+    return each(
+        [&](int i) { return reinterpret<float>(reinterpret<uint32_t>(x.lane[i]) << Shift); });
+}
+
+// Bit i is set if lane i of `x` is at least that of `floor`.
+EXLKIT_INLINE uint32_t lanes_reaching(Floats x, Floats floor) {
+    uint32_t bits = 0;
+    for (int i = 0; i < kLanes; ++i) bits |= uint32_t(x.lane[i] >= floor.lane[i]) << i;
+    return bits;
 }
 
 EXLKIT_INLINE float sum_lanes(Floats x) {

@@ -67,9 +67,13 @@ EXLKIT_INLINE Floats clamp(Floats x, float low, float high) {
     return _mm256_min_ps(splat(high), _mm256_max_ps(splat(low), x));
 }
 
-EXLKIT_INLINE Floats power_of_two(Floats n) {
-    const Ints biased = _mm256_castps_si256(add(n, splat(kExponentBias)));
-    return _mm256_castsi256_ps(_mm256_slli_epi32(biased, 23));
+template <int Shift>
+EXLKIT_INLINE Floats shift_bits(Floats x) {
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(x), Shift));
+}
+
+EXLKIT_INLINE uint32_t lanes_reaching(Floats x, Floats floor) {
+    return uint32_t(_mm256_movemask_ps(_mm256_cmp_ps(x, floor, _CMP_GE_OQ)));
 }
 
 EXLKIT_INLINE float sum_lanes(Floats x) {

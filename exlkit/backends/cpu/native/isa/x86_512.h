@@ -68,9 +68,13 @@ EXLKIT_INLINE Floats clamp(Floats x, float low, float high) {
     return _mm512_min_ps(splat(high), _mm512_max_ps(splat(low), x));
 }
 
-EXLKIT_INLINE Floats power_of_two(Floats n) {
-    const Ints biased = _mm512_castps_si512(add(n, splat(kExponentBias)));
-    return _mm512_castsi512_ps(_mm512_slli_epi32(biased, 23));
+template <int Shift>
+EXLKIT_INLINE Floats shift_bits(Floats x) {
+    return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(x), Shift));
+}
+
+EXLKIT_INLINE uint32_t lanes_reaching(Floats x, Floats floor) {
+    return _mm512_cmp_ps_mask(x, floor, _CMP_GE_OQ);
 }
 
 EXLKIT_INLINE float sum_lanes(Floats x) { return _mm512_reduce_add_ps(x); }

@@ -4,6 +4,12 @@
 namespace exlkit {
 namespace {
 
+// Adding this rounds a float to a whole number n, and leaves 2^n's exponent field in the low bits.
+constexpr float kExponentBias = 0x1p23f + 127;
+
+// 2^n for n from -126 to 127, and 0 for -127. It rounds n to a whole number.
+EXLKIT_INLINE Floats power_of_two(Floats n) { return shift_bits<23>(add(n, splat(kExponentBias))); }
+
 constexpr float kLog2E = 1.44269504f;
 
 // exp(x), to within 3e-7 over the normal range. It is exactly 0 at -88 and below.

@@ -47,8 +47,10 @@ constexpr KernelTable kTable = {kName,
                                 soft_cap,
                                 add_scaled,
                                 find_block_peaks,
-                                weigh_blocks,
+                                estimate_blocks,
+                                weigh_block,
                                 weigh_logits,
+                                select_logits,
                                 read_through};
 }
 }  // namespace exlkit
