@@ -53,11 +53,13 @@ def test_a_flat_tail_counts_towards_top_p():
     assert 0.55 < (found == 0).mean() < 0.8 and 40_000 < found.max() < 50_100
 
 
-def test_repetition_penalty_is_that_of_transformers():
-    logits = np.random.default_rng(0).normal(-1, 1, 12).astype(np.float32)
+@pytest.mark.parametrize("mean", [-4, 2])
+def test_repetition_penalty_is_that_of_transformers(mean):
+    logits = np.random.default_rng(0).normal(mean, 1, 12).astype(np.float32)
     history, penalty = [int(logits.argmax()), 3], theirs.RepetitionPenaltyLogitsProcessor(3.0)
     for _ in range(10):
         history.append(int(penalty(torch.tensor([history]), torch.tensor(logits)[None]).argmax()))
+    assert len(set(history[2:])) > 5
     assert draws(logits, 10, history[:2], temperature=0, repetition_penalty=3) == history[2:]
 
 
