@@ -15,6 +15,7 @@ class Tokenizer:
 
     def __init__(self, table: TokenTable) -> None:
         self._table = table
+        self._bytes_by_id: dict[int, bytes] = {}  # every token of a reply is looked up
 
     def encode(
         self, text: str, add_bos: bool | None = None, special_tokens: bool = True
@@ -62,7 +63,13 @@ class Tokenizer:
         A special token gives its spelling. An id that the tokenizer does not define, as in a padded
         vocabulary, gives no bytes. Raises `RequestError` unless `id` is a whole number from 0.
         """
-        return self._table.token_bytes(_checked_id(id))
+        # True and 1.0 would find the entry of 1.
+        if type(id) is int and id in self._bytes_by_id:
+            return self._bytes_by_id[id]
+        data = self._table.token_bytes(_checked_id(id))
+        if data:
+            self._bytes_by_id[id] = data
+        return data
 
     def token_to_id(self, token: str) -> int | None:
         """Return the id of a token as the vocabulary spells it, or None if there is none."""

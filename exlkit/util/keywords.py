@@ -42,7 +42,7 @@ def require(condition: bool) -> None:
 
 def is_integer(value: object) -> bool:
     """Return whether a value is a Python or NumPy integer. A bool is not."""
-    # Asking an abstract class is slow, and every token of a reply comes through here.
+    # Asking an abstract class is slow, and every token of a prompt comes through here.
     if type(value) is int:
         return True
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)

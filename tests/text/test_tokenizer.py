@@ -168,6 +168,7 @@ def test_token_bytes_add_up_to_the_text():
     [
         (lambda tokenizer: tokenizer.token_bytes(-1), "id is -1"),
         (lambda tokenizer: tokenizer.token_bytes("a"), "id is 'a'"),
+        (lambda tokenizer: list(map(tokenizer.token_bytes, [1, True])), "id is True"),
         (lambda tokenizer: tokenizer.decode(7), "token_ids is 7"),
         (lambda tokenizer: tokenizer.encode("a", add_bos="no"), "add_bos is 'no'"),
         (lambda tokenizer: tokenizer.encode("a", special_tokens=None), "special_tokens is None"),
