@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from exlkit.backends.cpu._native import Runtime
 
 
-@dataclass(frozen=True, slots=True)
+# Nothing changes a span. It is not frozen, since that would slow down making one for each token.
+@dataclass(slots=True)
 class Span:
     """Consecutive tokens of one sequence, for a backend to compute."""
 

@@ -39,12 +39,12 @@ class ReplyAssembler:
         self, text: str, token_ids: list[int], logprobs: list[TokenLogprob] | None, is_last: bool
     ) -> Chunk:
         """Return the chunk for some tokens and the text that they release."""
-        if self._parser is None:
-            parts = ReplyParts(content=text)
-        else:
-            tags = "".join(self._hidden_tags.get(token, "") for token in token_ids)
-            parts = self._parser.push(text + tags, is_last)
         self._texts.append(text)
+        if self._parser is None:
+            self._contents.append(text)
+            return Chunk(text=text, token_ids=token_ids, logprobs=logprobs, content=text)
+        tags = "".join(self._hidden_tags.get(token, "") for token in token_ids)
+        parts = self._parser.push(text + tags, is_last)
         self._contents.append(parts.content)
         self._reasonings.append(parts.reasoning)
         self._tool_calls += parts.tool_calls

@@ -33,6 +33,8 @@ class Penalties:
         if options.presence_penalty or options.frequency_penalty:
             self._frequency_counts = _TokenCounts(prompt if options.penalize_prompt else ())
         self._dry_history = np.array(prompt if options.dry_multiplier else (), np.intp)
+        is_counting = self._repetition_counts is not None or self._frequency_counts is not None
+        self.are_used = bool(biases or is_counting or options.dry_multiplier)
 
     def push(self, token: int) -> None:
         """Record a token that was sampled."""

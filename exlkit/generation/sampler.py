@@ -99,7 +99,8 @@ class Sampler:
             processed = process(logits)
             if processed is not None:
                 logits = processed
-        self.penalties.apply(logits)
+        if self.penalties.are_used:
+            self.penalties.apply(logits)
         if allowed is not None:
             np.putmask(logits, ~allowed, -np.inf)
         if len(self._banned):
@@ -130,7 +131,8 @@ class Sampler:
         if row.model_logits is not None:
             row.model_logits[self._banned] = -np.inf
             self.logprob = token_logprob(row.token, row.model_logits, options.logprobs or 0)
-        self.penalties.push(row.token)
+        if self.penalties.are_used:
+            self.penalties.push(row.token)
         return row.token
 
     def _candidates(self, logits: Floats) -> Candidates:
@@ -150,8 +152,12 @@ def sample_rows(rows: Sequence[PreparedRow], runtime: "Runtime | None" = None) -
     sample_tokens = native_sampler()
     if sample_tokens is None:
         return
-    served = [row for row in rows if row.native_row is not None]
-    native_rows = [row.native_row for row in served if row.native_row is not None]
+    served = []
+    native_rows = []
+    for row in rows:
+        if row.native_row is not None:
+            served.append(row)
+            native_rows.append(row.native_row)
     tokens = sample_tokens(native_rows, runtime)
     for row, token in zip(served, tokens, strict=True):
         row.token = token

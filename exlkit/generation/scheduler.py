@@ -36,6 +36,7 @@ class Scheduler:
         self._copy_page = copy_page
         self._reuse_prefix = reuse_prefix
         self._proposer = proposer
+        self._scopes: dict[Job, CacheScope] = {}  # of the running jobs
         self._max_reduced_rows = max(1, MAX_REDUCED_LOGITS_BYTES // (4 * limits.vocab_size))
 
     def plan(self, prompt_budget: int) -> list[tuple[Job, Span]]:
@@ -60,13 +61,14 @@ class Scheduler:
         """
         job.computed = min(written, job.first_wanted)
         end = min(job.computed, job.settled)
-        self.pool.publish(self._scope_of(job), job.pages, job.cache_keys, job.published, end)
+        self.pool.publish(self._scopes[job], job.pages, job.cache_keys, job.published, end)
         job.published = end
 
     def remove(self, job: Job) -> None:
         """Take a running or waiting job out, and release its pages."""
         if job.pages:
             self.running.remove(job)
+            del self._scopes[job]
         else:
             self.waiting.remove(job)
         self.pool.release(job.pages)
@@ -162,6 +164,7 @@ class Scheduler:
             return None
 
         self.running.append(self.waiting.popleft())
+        self._scopes[job] = self._scope_of(job)
         for page in kept:
             pool.hold(page)
         # Attention without a paged kernel can read consecutive pages in place.
