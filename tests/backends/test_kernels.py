@@ -285,6 +285,10 @@ def test_the_largest_sums_of_attention_do_not_overflow(runtime, bits, dim):
     for sign in (1, -1):
         found = attend(runtime, ones, sign * ones, sign * ones, bits=bits)
         np.testing.assert_allclose(found, sign, rtol=tolerance)
+    # A value that lies along one dim has the largest code.
+    along_one = ones * np.eye(dim)[0]
+    found = attend(runtime, ones, ones, along_one, bits=bits)
+    np.testing.assert_allclose(found, along_one[:, 0], rtol=tolerance)
     # A key that is parallel to the query must win, which it would not if its score wrapped around.
     keys = np.concatenate([ones[:1], -ones[1:]])
     np.testing.assert_allclose(attend(runtime, 3 * ones, keys, keys, bits=bits), 1, rtol=tolerance)

@@ -123,6 +123,13 @@ def test_estimating_the_tail_changes_no_token(each_isa, tail_step, min_p):
         assert tokens == running.searchsorted(quantiles * running[-1]).tolist(), tail_logit
 
 
+def test_a_token_that_the_estimate_leaves_in_doubt_can_be_drawn_first(each_isa):
+    """The tail weighs 0.1, so top-p needs 1.021. A tail 6% lighter would leave token 0 out."""
+    weights = np.concatenate([[0.01, 1, 0.02], np.full(10_000, 1e-5)])
+    logits = np.log(weights).astype(np.float32)
+    assert native_sampler()([(logits, 1, 0, 0.9036, 0, 0.005)]) == [0]
+
+
 @pytest.mark.parametrize("value", [np.nan, -np.nan, np.inf])
 def test_one_logit_that_is_not_finite_is_found_wherever_it_stands(each_isa, value):
     rows = np.zeros((300, 300), np.float32)
