@@ -15,7 +15,7 @@ class Tokenizer:
 
     def __init__(self, table: TokenTable) -> None:
         self._table = table
-        self._bytes_by_id: dict[int, bytes] = {}  # every token of a reply is looked up
+        self._bytes_by_id: dict[int, bytes] = {}  # a cache for `token_bytes`
 
     def encode(
         self, text: str, add_bos: bool | None = None, special_tokens: bool = True
@@ -67,7 +67,7 @@ class Tokenizer:
         if type(id) is int and id in self._bytes_by_id:
             return self._bytes_by_id[id]
         data = self._table.token_bytes(_checked_id(id))
-        if data:
+        if data:  # undefined ids would let the cache grow without limit
             self._bytes_by_id[id] = data
         return data
 

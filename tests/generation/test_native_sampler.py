@@ -103,7 +103,7 @@ def test_top_p_counts_a_long_tail_to_within_its_tolerance(each_isa, top_p):
         assert least <= token <= most, tail_logit
 
 
-@pytest.mark.parametrize("tail_step", [0, 0.307, 1], ids=["exact", "furthest off", "between"])
+@pytest.mark.parametrize("tail_step", [0, 0.386, 1], ids=["exact", "furthest off", "between"])
 @pytest.mark.parametrize("min_p", [0, 0.02])
 def test_estimating_the_tail_changes_no_token(each_isa, tail_step, min_p):
     """The tail's blocks have one peak each, and the step below it sets the estimate's error."""
@@ -128,6 +128,12 @@ def test_a_token_that_the_estimate_leaves_in_doubt_can_be_drawn_first(each_isa):
     weights = np.concatenate([[0.01, 1, 0.02], np.full(10_000, 1e-5)])
     logits = np.log(weights).astype(np.float32)
     assert native_sampler()([(logits, 1, 0, 0.9036, 0, 0.005)]) == [0]
+
+
+def test_a_negligible_tail_does_not_add_a_tied_token_to_the_nucleus(each_isa):
+    logits = np.full(256, -30, np.float32)
+    logits[:2] = 0
+    assert native_sampler()([(logits, 1, 0, 0.5, 0, 0.75)]) == [0]
 
 
 @pytest.mark.parametrize("value", [np.nan, -np.nan, np.inf])

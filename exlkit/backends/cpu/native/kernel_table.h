@@ -36,13 +36,14 @@ struct Norm {
 constexpr int kLogitBlock = 128;
 
 // A token's score is (logit - peak) / temperature. Its weight is exp(score), which is exactly 1 for
-// the likeliest.
+// the likeliest. The kernels give no weight below 2^-125, not even to a masked token.
 struct LogitScale {
     float peak;  // the row's largest logit
     float inverse_temperature;
 };
 
-// A true weight is between these multiples of its estimate.
+// A block's weight lies between these multiples of what estimate_blocks gives. They are 1 / 1.0615
+// and 1, with a margin for rounding.
 constexpr double kLeastOfEstimate = 0.942, kMostOfEstimate = 1.0001;
 
 struct KernelTable {
@@ -85,7 +86,6 @@ struct KernelTable {
     // Notes each block's largest logit, and returns the largest of all. That is NaN if a logit is,
     // and may be if the sum of the logits is not finite.
     float (*find_block_peaks)(const float* logits, int blocks, float* peaks);
-    // The next three give no token a weight below 2^-125, not even a masked one.
     // Does as find_block_peaks does, and estimates each block's total weight as if its own peak
     // were the row's. A block that is all masked gets 0.
     float (*estimate_blocks)(const float* logits, int blocks, float inverse_temperature,
@@ -95,7 +95,7 @@ struct KernelTable {
     // Replaces logits with their weights. It rounds `count` up to whole vectors.
     void (*weigh_logits)(float* logits, int count, LogitScale);
     // Lists in order the ids of the logits that reach `floor`, and returns how many there are. It
-    // rounds `count` up to whole blocks, or less.
+    // may read to the end of the last block, which must be padded with -infinity.
     int (*select_logits)(const float* logits, int count, float floor, int first_id, int* ids);
 
     // The plainest read of memory, as the yardstick for decode speed. It reads 1, 4 or 8 places

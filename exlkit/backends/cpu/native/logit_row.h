@@ -1,5 +1,5 @@
 // One row of logits, cut into blocks of kLogitBlock. One pass finds each block's largest logit, by
-// which the later passes skip most blocks. kernels/logits.h makes the passes.
+// which the later passes skip most blocks. kernels/logits.h holds their loops.
 #pragma once
 
 #include <vector>
@@ -21,13 +21,12 @@ public:
               bool estimates_weights);
 
     float operator[](int id) const { return logits_[id]; }
-    int size() const { return size_; }
     int blocks() const { return blocks_; }
     // Arrays that this class fills need room for this many.
     size_t padded_size() const { return size_t(blocks_) * kLogitBlock; }
 
     int first_largest() const;
-    // The logit that has this score, or kLowestScore if that is higher. A masked one is below it.
+    // The logit whose score is max(score, kLowestScore). It is finite, so no masked one reaches it.
     float logit_at(double score) const;
     // A logit that at least k tokens reach, or else the one at kLowestScore.
     float floor_of_largest(int k);

@@ -1,4 +1,4 @@
-// logit_row.h makes the passes over a whole row. This works on the few likely tokens.
+// LogitRow runs the passes over a whole row. This file works on the few likely tokens.
 #include "sampler.h"
 
 #include <functional>
@@ -81,13 +81,15 @@ private:
         weigh_candidates();
     }
 
-    // Draws with top-p from bounds on the row's total weight. Returns kNoToken unless every total
-    // within them gives the same token.
+    // Draws with top-p from bounds on the row's total weight. Returns kNoToken unless they prove
+    // which token the exact total would give.
     int draw_by_estimate(const SamplingRow& row) {
         const float floor = logits_.logit_at(kEstimatedBelow);
         const double estimated = logits_.estimate_below(floor);
         const double exact = logits_.weigh_blocks(floor);
-        const double least_needed = row.top_p * (exact + kLeastOfEstimate * estimated);
+        // The bounds must also hold the total that leaves the negligible tail out.
+        const double least_rest = kLeastOfEstimate * estimated - kNegligible * (1 - row.top_p);
+        const double least_needed = row.top_p * (exact + std::max(least_rest, 0.0));
         const double most_needed = row.top_p * (exact + kMostOfEstimate * estimated);
 
         // These tokens are in the nucleus for certain. Any others weigh at most `doubt` together,
@@ -105,7 +107,7 @@ private:
         return point + doubt <= weights_[index] ? ids_[index] : kNoToken;
     }
 
-    // Makes candidates of the nucleus, as keep_nucleus does.
+    // Makes candidates of the nucleus, and returns what keep_nucleus returns.
     float gather_nucleus(double needed) {
         for (const double score : {-7.0, -10.0, -13.0, kLowestScore}) {
             gather(logits_.logit_at(score));
