@@ -12,7 +12,7 @@ constexpr int kLanes = 8;
 constexpr int kFloatTileRows = 4;
 constexpr int kPairTileRows = 4;
 constexpr int kIntegerTileRows = 1;
-// Whether float weights are prefetched twice: into the L2 cache, and then L1. See streaming.h.
+// Whether weights are prefetched into the L2 cache as well as into L1. See streaming.h.
 constexpr bool kPrefetchesThroughL2 = false;
 // Whether `products` reads the codes as signed bytes. The activations are always signed.
 constexpr bool kSignedCodes = true;

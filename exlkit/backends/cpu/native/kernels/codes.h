@@ -43,6 +43,7 @@ struct PackedCodes {
         const bool opens_plane = piece.shift == 0 && digit == 0;
         const bool starts_line = piece.plane * kPlaneBytes % kCacheLine == 0;
         if (opens_plane && starts_line) fetch_ahead_in_bank(plane);
+        if (opens_plane && piece.plane == 0) open_next_page(plane);
         if constexpr (DotsFor<Bits>::kDigits == 2) {
             return digit == 0 ? field<0, 15>(bytes) : field<4, 15>(bytes);
         } else if constexpr (Bits == 8) {

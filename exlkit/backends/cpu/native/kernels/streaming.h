@@ -19,6 +19,14 @@ EXLKIT_INLINE void fetch_ahead(const void* line) {
 // The same for one of several places. The processor's own prefetchers fill the L2 cache for those.
 EXLKIT_INLINE void fetch_ahead_in_bank(const void* line) { prefetch(line, kBankPrefetchDistance); }
 
+// Those stop at the end of each page. Called every few lines, this fetches the first quarter of the
+// next page while the reader goes through the present one.
+EXLKIT_INLINE void open_next_page(const void* line) {
+    constexpr ptrdiff_t kPageBytes = 4096;
+    const ptrdiff_t offset = reinterpret_cast<uintptr_t>(line) % kPageBytes;
+    if constexpr (kPrefetchesThroughL2) prefetch<2>(line, kPageBytes - offset + offset / 4);
+}
+
 // Asks for a few KiB at once. Such small data would otherwise come line by line from memory, since
 // the weights have pushed it out of the caches.
 EXLKIT_INLINE void fetch_whole(const void* start, size_t size) {
@@ -36,6 +44,7 @@ EXLKIT_INLINE Bytes read_places(const uint8_t* data, size_t size, bool prefetche
             const uint8_t* line = data + place * place_size + offset;
             if (prefetches && Places == 1) fetch_ahead(line);
             if (prefetches && Places > 1) fetch_ahead_in_bank(line);
+            if (prefetches && Places > 1 && offset % (4 * kCacheLine) == 0) open_next_page(line);
             for (size_t i = 0; i < kCacheLine; i += sizeof(Bytes))
                 seen = bit_xor(seen, load_bytes(line + i));
         }
