@@ -19,8 +19,8 @@ EXLKIT_INLINE void fetch_ahead(const void* line) {
 // The same for one of several places. The processor's own prefetchers fill the L2 cache for those.
 EXLKIT_INLINE void fetch_ahead_in_bank(const void* line) { prefetch(line, kBankPrefetchDistance); }
 
-// Those stop at the end of each page. Called every few lines, this fetches the first quarter of the
-// next page while the reader goes through the present one.
+// The processor's prefetchers stop at the end of each page. Called every few lines, this fetches
+// the first quarter of the next page while the reader goes through the present one.
 EXLKIT_INLINE void open_next_page(const void* line) {
     constexpr ptrdiff_t kPageBytes = 4096;
     const ptrdiff_t offset = reinterpret_cast<uintptr_t>(line) % kPageBytes;
