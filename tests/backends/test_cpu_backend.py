@@ -4,8 +4,17 @@ import os
 
 import numpy as np
 import pytest
+import reference
 from family_models import STORED
-from helpers import GPTQ, backend_of, copy_of, random_ids, relative_error
+from helpers import (
+    GPTQ,
+    backend_of,
+    copy_of,
+    edit_json,
+    edit_tensors,
+    random_ids,
+    relative_error,
+)
 
 import exlkit
 from exlkit.backends.cpu.backend import CpuBackend
@@ -81,6 +90,29 @@ def test_a_tied_embedding_outlives_its_file(tmp_path):
     wanted = backend.forward(spans)
     (folder / "model.safetensors").unlink()
     assert np.array_equal(backend.forward(spans), wanted)
+
+
+def test_biases_and_float_weights_follow_the_order_of_the_down_projection(tmp_path):
+    folder = copy_of(GPTQ, tmp_path)
+    weights = Checkpoint(GPTQ).weights
+    rng = np.random.default_rng(0)
+    gate = "model.layers.0.mlp.gate_proj"
+
+    def change(tensors):
+        for name in [name for name in tensors if name.startswith(gate)]:
+            del tensors[name]
+        tensors[f"{gate}.weight"] = weights.decode(gate).astype(np.float16)
+        for name in [name for name in weights.linears if ".mlp." in name]:
+            outputs = len(weights.decode(name))
+            tensors[f"{name}.bias"] = rng.normal(0, 0.3, outputs).astype(np.float16)
+
+    edit_tensors(folder, change)
+    edit_json(folder / "config.json", mlp_bias=True)
+    assert (np.diff(weights.read("model.layers.0.mlp.down_proj").inputs) < 0).any()
+    ids = random_ids(24)
+    expected = reference.logits(reference.with_decoded_weights(folder), ids)
+    with exlkit.load(folder) as model:
+        assert relative_error(model.logits(ids), expected) < 0.015
 
 
 def test_a_token_reads_only_the_experts_that_it_chose():

@@ -54,17 +54,15 @@ class ProgramBuilder:
         self._add_attention(index, layer.attention)
         if feeds_head:
             self._program.add_keep_wanted([self._hidden, self._normed, self._attended])
-        self._add_residual(
-            layer, self._attended, layer.attention.output, layer.attention_output_norm
-        )
+        output = self._load(layer.attention.output)
+        self._add_residual(layer, self._attended, output, layer.attention_output_norm)
 
         if layer.mlp_norm is not None:
             self._add_norm(layer.mlp_norm, self._hidden, self._normed)
         if isinstance(layer.mlp, Experts):
             self._add_experts(layer, layer.mlp)
         else:
-            inner = self._add_activated(layer.mlp)
-            self._add_residual(layer, inner, layer.mlp.down, layer.mlp_output_norm)
+            self._add_mlp(layer, layer.mlp)
 
     def add_head(self, head: Matrix) -> None:
         """Add the final norm and the head, and make the logits the program's output."""
@@ -141,22 +139,20 @@ class ProgramBuilder:
             )
         return self._ropes[key]
 
-    def _add_activated(self, mlp: Mlp) -> int:
-        """Add an MLP up to its activation, and return the buffer that holds the result."""
+    def _add_mlp(self, layer: Layer, mlp: Mlp) -> None:
         width = mlp.up.outputs
         if width not in self._inner_buffers:
             self._inner_buffers[width] = self._program.add_buffer(width)
         inner = self._inner_buffers[width]
-        gate = None if mlp.gate is None else self._load(mlp.gate)
-        up = self._load(mlp.up)
+        gate, up, down = self._loader.load_mlp(mlp)
+        self.weight_bytes += _bytes_of(gate, up, down)
         self._program.add_activated(self._normed, inner, gate, up, _ACTIVATIONS[mlp.activation])
-        return inner
+        self._add_residual(layer, inner, down, layer.mlp_output_norm)
 
     def _add_residual(
-        self, layer: Layer, source: int, projection: Projection, output_norm: Norm | None
+        self, layer: Layer, source: int, matrix: Matrix, output_norm: Norm | None
     ) -> None:
         """Add a block's last projection, whose result is added to the hidden state."""
-        matrix = self._load(projection)
         scale = layer.residual_scale
         if output_norm is None:
             self._program.add_linear(source, [(matrix, self._hidden)], scale, accumulate=True)
@@ -170,17 +166,14 @@ class ProgramBuilder:
         experts = []
         routed_bytes = 0
         for mlp in mixture.experts:
-            gate = None if mlp.gate is None else self._loader.load(mlp.gate)
-            up = self._loader.load(mlp.up)
-            down = self._loader.load(mlp.down)
+            gate, up, down = self._loader.load_mlp(mlp)
             experts.append((gate, up, down, _ACTIVATIONS[mlp.activation]))
-            routed_bytes += sum(matrix.nbytes for matrix in (gate, up, down) if matrix is not None)
+            routed_bytes += _bytes_of(gate, up, down)
         self.weight_bytes += routed_bytes * mixture.top_k // len(experts)
 
         if (shared := mixture.shared) is not None:
-            gate = None if shared.gate is None else self._load(shared.gate)
-            up = self._load(shared.up)
-            down = self._load(shared.down)
+            gate, up, down = self._loader.load_mlp(shared)
+            self.weight_bytes += _bytes_of(gate, up, down)
             experts.append((gate, up, down, _ACTIVATIONS[shared.activation]))
         self._program.add_experts(
             self._normed,
@@ -192,3 +185,7 @@ class ProgramBuilder:
             shared_gate=None if mixture.shared_gate is None else self._load(mixture.shared_gate),
             scale=layer.residual_scale,
         )
+
+
+def _bytes_of(*matrices: Matrix | None) -> int:
+    return sum(matrix.nbytes for matrix in matrices if matrix is not None)

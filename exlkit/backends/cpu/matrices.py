@@ -1,16 +1,17 @@
 """Reads a checkpoint's projections into the extension's matrices."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from exlkit.backends.cpu._native import Matrix, Runtime
-from exlkit.checkpoint.adapters import Adapter
+from exlkit.checkpoint.adapters import Adapter, LowRank
 from exlkit.checkpoint.formats.quantized import QuantizedWeight
 from exlkit.checkpoint.weights import Weights
-from exlkit.families.decoder import Projection
+from exlkit.families.decoder import Mlp, Projection
 
 
 def pack(
@@ -43,6 +44,40 @@ def _is_symmetric(weight: QuantizedWeight) -> bool:
     return bool((weight.zeros[:, : weight.outputs] == middles[:, None]).all())
 
 
+@dataclass(frozen=True, slots=True)
+class _Linear:
+    """A projection that has been read, and not yet packed."""
+
+    weight: QuantizedWeight | NDArray[Any]
+    bias: NDArray[np.float32] | None
+    updates: dict[int, LowRank]  # by the adapter's number
+
+    def with_outputs_in(self, order: NDArray[np.int32] | None) -> "_Linear":
+        """Return the linear whose output i is this one's output order[i]. None changes nothing."""
+        if order is None:
+            return self
+        weight = self.weight
+        weight = weight.reorder(order) if isinstance(weight, QuantizedWeight) else weight[order]
+        bias = None if self.bias is None else self.bias[order]
+        updates = {number: replace(old, b=old.b[order]) for number, old in self.updates.items()}
+        return _Linear(weight, bias, updates)
+
+    def with_inputs_as_stored(self) -> tuple["_Linear", NDArray[np.int32] | None]:
+        """Return the linear that takes the inputs in its weights' order, and that order.
+
+        The order is None if this linear takes them so already.
+        """
+        weight = self.weight
+        if not isinstance(weight, QuantizedWeight):
+            return self, None
+        order = weight.inputs
+        in_order = np.arange(len(order), dtype=np.int32)
+        if np.array_equal(order, in_order):
+            return self, None
+        updates = {number: replace(old, a=old.a[:, order]) for number, old in self.updates.items()}
+        return _Linear(replace(weight, inputs=in_order), self.bias, updates), order
+
+
 class MatrixLoader:
     """Loads projections, each with the updates of the LoRA adapters that change it.
 
@@ -56,14 +91,34 @@ class MatrixLoader:
 
     def load(self, projection: Projection, as_int8: bool = False) -> Matrix:
         """Read and pack one projection. `as_int8` rounds a float weight to 8 bits."""
+        return self._pack(self._read(projection), as_int8)
+
+    def load_mlp(self, mlp: Mlp) -> tuple[Matrix | None, Matrix, Matrix]:
+        """Read and pack an MLP's gate, up and down projections.
+
+        The first two give their outputs in the order in which the third stores its inputs. That
+        spares every token a permutation of the widest row in the layer.
+        """
+        down, order = self._read(mlp.down).with_inputs_as_stored()
+        gate = None if mlp.gate is None else self._pack(self._read(mlp.gate).with_outputs_in(order))
+        up = self._pack(self._read(mlp.up).with_outputs_in(order))
+        return gate, up, self._pack(down)
+
+    def _read(self, projection: Projection) -> _Linear:
         name = projection.name
-        matrix = pack(self._runtime, self._weights.read(name), self._weights.bias(name), as_int8)
-        for number, adapter in enumerate(self._adapters):
-            if name in adapter.ranks:
-                update = adapter.read(name)
-                down, down_scale = self._pack_as_halves(update.a)
-                up, up_scale = self._pack_as_halves(update.b)
-                matrix.set_update(number, down, up, down_scale * up_scale)
+        updates = {
+            number: adapter.read(name)
+            for number, adapter in enumerate(self._adapters)
+            if name in adapter.ranks
+        }
+        return _Linear(self._weights.read(name), self._weights.bias(name), updates)
+
+    def _pack(self, linear: _Linear, as_int8: bool = False) -> Matrix:
+        matrix = pack(self._runtime, linear.weight, linear.bias, as_int8)
+        for number, update in linear.updates.items():
+            down, down_scale = self._pack_as_halves(update.a)
+            up, up_scale = self._pack_as_halves(update.b)
+            matrix.set_update(number, down, up, down_scale * up_scale)
         return matrix
 
     def _pack_as_halves(self, values: NDArray[np.float32]) -> tuple[Matrix, float]:
