@@ -31,22 +31,29 @@ int tasks_per_batch(const Product& product) {
     return ceil_div(product.matrix->strips(), strips_per_task(product));
 }
 
-// Of a quantised matrix this is only the first bank. The other banks then keep the memory busy
-// while that one comes from the cache.
-ByteRange start_of_strips(const Matrix& matrix, int first, int end) {
-    const bool is_quantized = matrix.storage == Storage::kQuantized;
-    const size_t stride = is_quantized ? matrix.blocks[0].stride : matrix.strip_bytes;
-    const size_t offset = is_quantized ? matrix.segments[0].header.offset : 0;
-    return {matrix.data.get() + offset + first * stride,
-            std::min((end - first) * stride, kMaxReadAhead)};
+// The start of each bank's part of these strips. Float weights are a single place.
+Reads start_of_strips(const Matrix& matrix, int first, int end) {
+    Reads reads;
+    if (matrix.storage == Storage::kQuantized) {
+        // The first blocks were dealt one to each bank.
+        for (int bank = 0; bank < matrix.banks && reads.places < Reads::kMaxPlaces; ++bank) {
+            const uint8_t* first_half = matrix.data.get() + matrix.blocks[bank].in_strip(first);
+            reads.starts[reads.places++] = first_half;
+            reads.starts[reads.places++] = first_half + matrix.half_distance;
+        }
+    } else {
+        reads.starts[reads.places++] = matrix.float_strip(first);
+    }
+    reads.size = std::min((end - first) * matrix.strip_bytes, kMaxReadAhead) / reads.places;
+    return reads;
 }
 
 }  // namespace
 
-std::vector<ByteRange> first_reads(const std::vector<Product>& products, int threads) {
+std::vector<Reads> first_reads(const std::vector<Product>& products, int threads) {
     int tasks = 0;
     for (const Product& product : products) tasks += tasks_per_batch(product);
-    std::vector<ByteRange> reads(threads);
+    std::vector<Reads> reads(threads);
     for (int thread = 0; thread < threads; ++thread) {
         auto [first, end] = ThreadPool::share_of(tasks, thread, threads);
         for (const Product& product : products) {
@@ -84,8 +91,7 @@ ActivationBatch Matmul::Activations::batch(int first_row) {
             &residue_counts[first_row]};
 }
 
-void Matmul::run(Runtime& runtime, const std::vector<Product>& products,
-                 const ByteRange* next_reads) {
+void Matmul::run(Runtime& runtime, const std::vector<Product>& products, const Reads* next_reads) {
     plans_.clear();
     adapted_.clear();
     quantize_tasks_.clear();
@@ -219,7 +225,7 @@ void Matmul::sum_strips(const KernelTable& kernels, const Product& product, cons
 }
 
 void Matmul::multiply(Runtime& runtime, const std::vector<Product>& products,
-                      const ByteRange* next_reads) {
+                      const Reads* next_reads) {
     int tasks = 0;
     size_t least_bytes = SIZE_MAX;
     for (size_t index = 0; index < products.size(); ++index) {
@@ -233,7 +239,7 @@ void Matmul::multiply(Runtime& runtime, const std::vector<Product>& products,
     }
 
     runtime.run_ranges({"matmul", tasks, least_bytes}, [&](int task, int end_task, int thread) {
-        runtime.pool.read_ahead(thread, next_reads ? next_reads[thread] : ByteRange{});
+        runtime.pool.read_ahead(thread, next_reads ? next_reads[thread] : Reads{});
         const auto starts_after = [](int number, const Plan& plan) {
             return number < plan.first_task;
         };

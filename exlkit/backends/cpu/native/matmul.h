@@ -23,7 +23,7 @@ struct Product {
 };
 
 // For each thread, some of the weights that it reads first in a decode step of these products.
-std::vector<ByteRange> first_reads(const std::vector<Product>& products, int threads);
+std::vector<Reads> first_reads(const std::vector<Product>& products, int threads);
 
 // Runs any number of products in two stages. The first prepares the inputs: it quantises them and
 // takes them through the adapters' down matrices. The second runs over the strips of all matrices.
@@ -32,7 +32,7 @@ class Matmul {
 public:
     // `next_reads` is null, or the first_reads of the products that will follow. Threads prefetch
     // those while they wait.
-    void run(Runtime&, const std::vector<Product>& products, const ByteRange* next_reads);
+    void run(Runtime&, const std::vector<Product>& products, const Reads* next_reads);
 
 private:
     // Input rows, quantised for one layout.
@@ -82,7 +82,7 @@ private:
     int plan_activations(Runtime&, const Product&, const InputLayout& layout);
     void plan_adapters(const Product&, const Matrix& matrix);
     void prepare_inputs(Runtime&);
-    void multiply(Runtime&, const std::vector<Product>& products, const ByteRange* next_reads);
+    void multiply(Runtime&, const std::vector<Product>& products, const Reads* next_reads);
     void sum_strips(const KernelTable&, const Product&, const Operand&, int first_row,
                     int first_strip, int strips, float* sums);
     void run_strips(const KernelTable&, const Product&, const Plan&, int first_row, int first_strip,

@@ -79,7 +79,7 @@ void Program::add_products(std::vector<Product> products) {
             product.adapters = adapters();
         }
         // The last products are followed by the first of the next pass.
-        const std::vector<ByteRange>& next_reads = first_reads_[next % first_reads_.size()];
+        const std::vector<Reads>& next_reads = first_reads_[next % first_reads_.size()];
         runtime_->multiply(products, next_reads.data());
     });
 }

@@ -65,7 +65,7 @@ private:
     std::vector<SharedMatrix> matrices_;  // keeps alive what the products point to
     std::vector<std::function<void()>> operations_;
     // [operation with products][thread]
-    std::vector<std::vector<ByteRange>> first_reads_;
+    std::vector<std::vector<Reads>> first_reads_;
 
     // Of the pass that is running.
     int rows_ = 0;

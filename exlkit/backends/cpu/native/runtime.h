@@ -41,7 +41,7 @@ public:
     // Equal layouts become one object, which products then recognise by its address.
     std::shared_ptr<const InputLayout> share_layout(InputLayout layout);
 
-    void multiply(const std::vector<Product>& products, const ByteRange* next_reads = nullptr) {
+    void multiply(const std::vector<Product>& products, const Reads* next_reads = nullptr) {
         matmul_.run(*this, products, next_reads);
     }
 

@@ -15,8 +15,11 @@ namespace {
 // Long enough to span the Python between two tokens, short enough that an idle model costs nothing.
 constexpr auto kSpinTime = std::chrono::microseconds(1000);
 constexpr int kSpinsBeforeYield = 1000;
-// A waiting thread looks for work after prefetching this many bytes.
-constexpr size_t kPrefetchStep = 4 * kCacheLine;
+// A thread claims one part in this many of what is left of a share. Larger claims cost a little
+// less, but the others might then have to wait for a slow core.
+constexpr int kClaimsInRest = 6;
+// A waiting thread looks for work after prefetching this many bytes of each place.
+constexpr size_t kPrefetchStep = 2 * kCacheLine;
 
 void prefetch_to_l2(const uint8_t* address) {
 #if defined(__GNUC__)
@@ -92,7 +95,7 @@ void ThreadPool::drain(int thread) {
         const bool is_own = offset == 0;
         TaskRange range = left.load(std::memory_order_relaxed);
         while (range.first < range.end) {
-            const int count = std::max((range.end - range.first) / 8, 1);
+            const int count = 1 + (range.end - range.first - 1) / kClaimsInRest;
             const int first = is_own ? range.first : range.end - count;
             const TaskRange rest =
                 is_own ? TaskRange{first + count, range.end} : TaskRange{range.first, first};
@@ -117,13 +120,17 @@ void ThreadPool::work(int thread) {
     }
 }
 
-// Takes a few lines off what a thread wants later, and returns whether there were any.
+// Prefetches a few more lines of what a thread wants later, and returns whether there were any.
 bool ThreadPool::prefetch_some(int thread) {
-    ByteRange& range = shares_[thread].wanted_later;
-    if (range.size < kPrefetchStep) return false;
-    for (size_t offset = 0; offset < kPrefetchStep; offset += kCacheLine)
-        prefetch_to_l2(range.start + offset);
-    range = {range.start + kPrefetchStep, range.size - kPrefetchStep};
+    Share& share = shares_[thread];
+    const Reads& reads = share.wanted_later;
+    const size_t end = share.prefetched + kPrefetchStep;
+    if (end > reads.size) return false;
+    for (int place = 0; place < reads.places; ++place) {
+        for (size_t offset = share.prefetched; offset < end; offset += kCacheLine)
+            prefetch_to_l2(reads.starts[place] + offset);
+    }
+    share.prefetched = end;
     return true;
 }
 

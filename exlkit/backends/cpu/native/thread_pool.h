@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
@@ -9,16 +10,20 @@
 
 namespace exlkit {
 
-struct ByteRange {
-    const uint8_t* start = nullptr;
-    size_t size = 0;
+// Places in memory that will be read side by side.
+struct Reads {
+    static constexpr int kMaxPlaces = 8;
+
+    std::array<const uint8_t*, kMaxPlaces> starts = {};
+    int places = 0;
+    size_t size = 0;  // of each place, in bytes
 };
 
 // Runs numbered tasks on persistent threads, the caller among them.
 //
 // Each thread starts on its own contiguous share, which keeps its reads sequential, and then
 // takes tasks from the far end of the others' shares. So fast cores do more of the work than slow
-// ones. A thread claims an eighth of what is left of a share at a time, so runs are long at first
+// ones. A thread claims a sixth of what is left of a share at a time, so runs are long at first
 // and all threads end together. The caller waits for tasks, never for a thread to turn up, so a
 // worker that the system has descheduled costs only the run in its hands.
 class ThreadPool {
@@ -55,7 +60,10 @@ public:
 
     // Names memory that a thread will want later, which it then prefetches whenever it waits. Only
     // that thread may call this. The memory may be freed at any time.
-    void read_ahead(int thread, ByteRange range) { shares_[thread].wanted_later = range; }
+    void read_ahead(int thread, const Reads& reads) {
+        shares_[thread].wanted_later = reads;
+        shares_[thread].prefetched = 0;
+    }
 
 private:
     using Call = void (*)(const void* body, int first, int end, int thread);
@@ -64,7 +72,8 @@ private:
     struct alignas(64) Share {
         std::atomic<TaskRange> left{TaskRange{0, 0}};
         std::atomic<bool> is_inside{false};
-        alignas(64) ByteRange wanted_later;
+        alignas(64) Reads wanted_later;
+        size_t prefetched = 0;  // bytes of each place
     };
 
     void dispatch(int tasks, const void* body, Call call);
