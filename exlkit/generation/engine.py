@@ -71,20 +71,22 @@ class Engine:
         if not planned:
             return False
 
-        spans = [span for _, span in planned]
+        spans = []
+        tokens = 0
+        for _, span in planned:
+            spans.append(span)
+            tokens += len(span.tokens)
         began = time.perf_counter()
         logits = self.backend.forward(spans)
         pass_time = PassTime(began, time.perf_counter())
+        if tokens >= CHUNK_UNIT:
+            self._fit_budget(tokens, pass_time.ended - began)
 
-        outputs = []
-        first_row = 0
-        tokens = 0
-        for job, span in planned:
-            outputs.append(_Output(job, span, logits[first_row : first_row + span.logits]))
-            first_row += span.logits
-            tokens += len(span.tokens)
-        self._fit_budget(tokens, pass_time.ended - began)
-        self._hand_out(outputs, pass_time)
+        job, span = planned[0]
+        if len(planned) == 1 and not job.is_guide:
+            self._advance_alone(job, span, logits, pass_time)
+        else:
+            self._hand_out(planned, logits, pass_time)
         return True
 
     def fail_step(self, error: Exception) -> None:
@@ -115,7 +117,23 @@ class Engine:
             else:
                 self.submit(job)
 
-    def _hand_out(self, outputs: list[_Output], pass_time: PassTime) -> None:
+    def _advance_alone(
+        self, job: Job, span: Span, logits: NDArray[np.float32], pass_time: PassTime
+    ) -> None:
+        """Advance the only job of a pass. It holds no other up, and so it need not be timed."""
+        try:
+            prepared = job.prepare_row(logits, pass_time)
+            if prepared is not None:
+                sample_rows([prepared])
+            is_complete = job.advance(span, logits, pass_time)
+        except Exception as error:
+            self._end(job, error)
+            return
+        self._commit(job, span, is_complete)
+
+    def _hand_out(
+        self, planned: list[tuple[Job, Span]], logits: NDArray[np.float32], pass_time: PassTime
+    ) -> None:
         """Give the jobs their rows, and spend little more than STEP_SECONDS on that.
 
         Some options take tens of milliseconds a token, and a batch of such jobs would hold up all
@@ -125,11 +143,14 @@ class Engine:
         quick = []
         slow = []
         guides = []
-        for output in outputs:
-            if output.job.is_guide:
-                output.job.lend_rows(output.rows)
+        first_row = 0
+        for job, span in planned:
+            output = _Output(job, span, logits[first_row : first_row + span.logits])
+            first_row += span.logits
+            if job.is_guide:
+                job.lend_rows(output.rows)
                 guides.append(output)
-            elif output.span.logits and output.job.sampling_seconds > QUICK_SAMPLING_SECONDS:
+            elif span.logits and job.sampling_seconds > QUICK_SAMPLING_SECONDS:
                 slow.append(output)
             else:
                 quick.append(output)
@@ -178,12 +199,16 @@ class Engine:
                 continue
             if len(rows):
                 job.sampling_seconds = preparing_seconds + time.thread_time() - began
-            self.scheduler.commit(job, span.start + len(span.tokens))
-            if is_complete:
-                self._end(job)
-            elif job.should_pause:
-                self.scheduler.remove(job)
-                self.paused.append(job)
+            self._commit(job, span, is_complete)
+
+    def _commit(self, job: Job, span: Span, is_complete: bool) -> None:
+        """Record what a pass wrote for a job, and then end or pause the job if that is due."""
+        self.scheduler.commit(job, span.start + len(span.tokens))
+        if is_complete:
+            self._end(job)
+        elif job.should_pause:
+            self.scheduler.remove(job)
+            self.paused.append(job)
 
     def _end(self, job: Job, error: Exception | None = None) -> None:
         self.scheduler.remove(job)
@@ -191,7 +216,7 @@ class Engine:
 
     def _fit_budget(self, tokens: int, seconds: float) -> None:
         """Size the next prompt chunk by the speed of the last pass."""
-        if tokens < CHUNK_UNIT or seconds <= 0:
+        if seconds <= 0:
             return
         affordable = int(tokens * STEP_SECONDS / seconds)
         rounded = affordable - affordable % CHUNK_UNIT

@@ -46,8 +46,11 @@ class Scheduler:
         """
         self._grow_running()
         decoding = [job for job in self.running if len(job.tokens) - job.computed == 1]
-        drafts = self._propose_drafts(decoding)
-        planned = [(job, self._decoding_span(job, drafts.get(job, []))) for job in decoding]
+        if self._proposer is None:
+            planned = [(job, job.span(job.tokens[-1:])) for job in decoding]
+        else:
+            drafts = self._propose_drafts(self._proposer, decoding)
+            planned = [(job, self._drafting_span(job, drafts.get(job, []))) for job in decoding]
         if len(decoding) == len(self.running) and not self.waiting:
             return planned
         decoding_tokens = sum(len(span.tokens) for _, span in planned)
@@ -94,7 +97,7 @@ class Scheduler:
         """Give each running job the pages for its newest tokens, preempting others if need be."""
         for job in list(self.running):
             # A job that has been preempted in this loop has no pages.
-            while job.pages and len(job.pages) < self._pages_for(len(job.tokens)):
+            while job.pages and len(job.pages) * self.pool.page_size < len(job.tokens):
                 if self.pool.available:
                     job.pages.append(self.pool.allocate())
                 else:
@@ -102,8 +105,8 @@ class Scheduler:
                     self.remove(newest)
                     self.waiting.appendleft(newest)
 
-    def _propose_drafts(self, decoding: list[Job]) -> dict[Job, list[int]]:
-        if self._proposer is None or not decoding:
+    def _propose_drafts(self, proposer: DraftProposer, decoding: list[Job]) -> dict[Job, list[int]]:
+        if not decoding:
             return {}
         spare_rows = min(MAX_DRAFTING_ROWS, self._limits.max_tokens) - len(decoding)
         lengths = {}
@@ -111,14 +114,14 @@ class Scheduler:
             limit = min(spare_rows // len(decoding), self._draft_room(job))
             if limit > 0 and (length := job.draft_length(limit)):
                 lengths[job] = length
-        return self._proposer.propose(lengths)
+        return proposer.propose(lengths)
 
     def _draft_room(self, job: Job) -> int:
         """Return the positions that a draft could fill. It takes no page that a job waits for."""
         spare_pages = 0 if self.waiting else self.pool.available
         return (len(job.pages) + spare_pages) * self.pool.page_size - len(job.tokens)
 
-    def _decoding_span(self, job: Job, draft: list[int]) -> Span:
+    def _drafting_span(self, job: Job, draft: list[int]) -> Span:
         if draft:
             draft = draft[: self._draft_room(job)]  # other drafts may have taken pages since
             while len(job.pages) < self._pages_for(len(job.tokens) + len(draft)):
