@@ -120,7 +120,7 @@ class Engine:
     def _advance_alone(
         self, job: Job, span: Span, logits: NDArray[np.float32], pass_time: PassTime
     ) -> None:
-        """Advance the only job of a pass. It holds no other up, and so it need not be timed."""
+        """Advance the only job of a pass, which has no turns to take."""
         try:
             prepared = job.prepare_row(logits, pass_time)
             if prepared is not None:
@@ -129,6 +129,11 @@ class Engine:
         except Exception as error:
             self._end(job, error)
             return
+        if span.logits:
+            # The wall clock is cheaper to read than the thread's. It can only overstate the cost,
+            # and the first shared pass corrects that.
+            job.sampling_seconds = time.perf_counter() - pass_time.ended
+            job.missed_turns = 0
         self._commit(job, span, is_complete)
 
     def _hand_out(

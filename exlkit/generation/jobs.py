@@ -46,7 +46,7 @@ class Job(ABC):
         self.pages: list[int] = []
         # Jobs of one group share pages even where the prefix cache is switched off.
         self.cache_group = object()
-        # How long the job last took with its rows in a shared pass. Until then it counts as slow.
+        # How long the job last took with its rows. Until that is known, it counts as slow.
         self.sampling_seconds = _ASSUMED_SAMPLING_SECONDS
         self.missed_turns = 0  # steps in a row that had no time left for its rows
         self._images = images

@@ -255,25 +255,41 @@ def test_chunks_fit_a_step_unless_passes_have_a_fixed_cost(
     assert backend.chunks == chunks
 
 
-def test_jobs_that_sample_slowly_take_turns_and_hold_up_no_other(monkeypatch):
+@pytest.fixture
+def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
     clock.thread_time = clock.perf_counter
     monkeypatch.setattr(engine_module, "time", clock)
+    return clock
 
-    def costing(seconds, prompt):
-        request = Request(prompt, max_tokens=10)
-        prepare_row = request.job.prepare_row
 
-        def timed(rows, pass_time):
-            clock.now += seconds * len(rows)
-            return prepare_row(rows, pass_time)
+def costing(clock, seconds, prompt):
+    request = Request(prompt, max_tokens=10)
+    prepare_row = request.job.prepare_row
 
-        request.job.prepare_row = timed
-        return request
+    def timed(rows, pass_time):
+        clock.now += seconds * len(rows)
+        return prepare_row(rows, pass_time)
 
+    request.job.prepare_row = timed
+    return request
+
+
+def test_a_job_that_was_slow_alone_lets_newcomers_go_first(clock):
     engine = Engine(FakeBackend(pages=256, max_spans=64, max_tokens=64))
-    innocent = [costing(0, [1]), costing(0.002, [2])]
-    slow = [costing(0.045, [3] * (1 + number % 3)) for number in range(40)]
+    engine.submit(costing(clock, 2 * STEP_SECONDS, [1]).job)
+    engine.step()
+    newcomers = [costing(clock, 0, [2]), costing(clock, 0, [3])]
+    for request in newcomers:
+        engine.submit(request.job)
+    engine.step()
+    assert [len(request.read()) for request in newcomers] == [1, 1]
+
+
+def test_jobs_that_sample_slowly_take_turns_and_hold_up_no_other(clock):
+    engine = Engine(FakeBackend(pages=256, max_spans=64, max_tokens=64))
+    innocent = [costing(clock, 0, [1]), costing(clock, 0.002, [2])]
+    slow = [costing(clock, 0.045, [3] * (1 + number % 3)) for number in range(40)]
     logits_job = LogitsJob([4, 5], 2, VOCAB)
     for job in [*(request.job for request in innocent + slow), logits_job]:
         engine.submit(job)
