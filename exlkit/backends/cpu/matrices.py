@@ -57,13 +57,16 @@ class _Linear:
         if order is None:
             return self
         weight = self.weight
-        weight = weight.reorder(order) if isinstance(weight, QuantizedWeight) else weight[order]
+        if isinstance(weight, QuantizedWeight):
+            weight = weight.permute_outputs(order)
+        else:
+            weight = weight[order]
         bias = None if self.bias is None else self.bias[order]
         updates = {number: replace(old, b=old.b[order]) for number, old in self.updates.items()}
         return _Linear(weight, bias, updates)
 
-    def with_inputs_as_stored(self) -> tuple["_Linear", NDArray[np.int32] | None]:
-        """Return the linear that takes the inputs in its weights' order, and that order.
+    def with_inputs_by_group(self) -> tuple["_Linear", NDArray[np.int32] | None]:
+        """Return the linear that takes its inputs sorted by group, and their order.
 
         The order is None if this linear takes them so already.
         """
@@ -96,13 +99,20 @@ class MatrixLoader:
     def load_mlp(self, mlp: Mlp) -> tuple[Matrix | None, Matrix, Matrix]:
         """Read and pack an MLP's gate, up and down projections.
 
-        The first two give their outputs in the order in which the third stores its inputs. That
-        spares every token a permutation of the widest row in the layer.
+        The first two give their outputs sorted by the third's groups. That spares every token a
+        permutation of the widest row in the layer.
         """
-        down, order = self._read(mlp.down).with_inputs_as_stored()
+        down, order = self._load_in_group_order(mlp.down)
         gate = None if mlp.gate is None else self._pack(self._read(mlp.gate).with_outputs_in(order))
         up = self._pack(self._read(mlp.up).with_outputs_in(order))
-        return gate, up, self._pack(down)
+        return gate, up, down
+
+    def _load_in_group_order(
+        self, projection: Projection
+    ) -> tuple[Matrix, NDArray[np.int32] | None]:
+        """Read and pack a projection, so that it is held only once while the next is read."""
+        linear, order = self._read(projection).with_inputs_by_group()
+        return self._pack(linear), order
 
     def _read(self, projection: Projection) -> _Linear:
         name = projection.name

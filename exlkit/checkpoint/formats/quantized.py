@@ -37,11 +37,11 @@ class QuantizedWeight:
         scales = np.ascontiguousarray(self.scales[:, outputs])
         return replace(self, outputs=words.shape[1], words=words, scales=scales, zeros=zeros)
 
-    def reorder(self, outputs: NDArray[np.int32]) -> "QuantizedWeight":
+    def permute_outputs(self, order: NDArray[np.int32]) -> "QuantizedWeight":
         """Return a copy that has all the outputs in this order, and no padding."""
-        words = self.words.take(outputs, axis=1)
-        zeros = None if self.zeros is None else self.zeros.take(outputs, axis=1)
-        return replace(self, words=words, scales=self.scales.take(outputs, axis=1), zeros=zeros)
+        words = self.words.take(order, axis=1)
+        zeros = None if self.zeros is None else self.zeros.take(order, axis=1)
+        return replace(self, words=words, scales=self.scales.take(order, axis=1), zeros=zeros)
 
     def decode(self) -> NDArray[np.float32]:
         """Return the float matrix that this stands for, as [outputs, inputs]."""
