@@ -36,15 +36,15 @@ Reads start_of_strips(const Matrix& matrix, int first, int end) {
     Reads reads;
     if (matrix.storage == Storage::kQuantized) {
         // The first blocks were dealt one to each bank.
-        for (int bank = 0; bank < matrix.banks && reads.places < Reads::kMaxPlaces; ++bank) {
+        for (int bank = 0; bank < matrix.banks_per_half && reads.count < Reads::kMaxCount; ++bank) {
             const uint8_t* first_half = matrix.data.get() + matrix.blocks[bank].in_strip(first);
-            reads.starts[reads.places++] = first_half;
-            reads.starts[reads.places++] = first_half + matrix.half_distance;
+            reads.starts[reads.count++] = first_half;
+            reads.starts[reads.count++] = first_half + matrix.half_distance;
         }
     } else {
-        reads.starts[reads.places++] = matrix.float_strip(first);
+        reads.starts[reads.count++] = matrix.float_strip(first);
     }
-    reads.size = std::min((end - first) * matrix.strip_bytes, kMaxReadAhead) / reads.places;
+    reads.bytes_each = std::min((end - first) * matrix.strip_bytes, kMaxReadAhead) / reads.count;
     return reads;
 }
 

@@ -83,7 +83,7 @@ struct Matrix {
     std::vector<LowRankUpdate> updates;  // by adapter; null matrices where it changes nothing
 
     bool symmetric = true;
-    int banks = 0;             // that hold blocks, in each half
+    int banks_per_half = 0;    // not counting empty ones
     size_t half_distance = 0;  // in bytes, from the first half of a strip to the second
     std::shared_ptr<const InputLayout> layout;
     std::vector<Place> blocks;

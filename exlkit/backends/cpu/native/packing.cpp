@@ -70,7 +70,7 @@ void place_blocks(Matrix& matrix, const std::vector<int>& segment_groups, int ba
         return index == 0 || segment_groups[index] != segment_groups[index - 1];
     };
     matrix.blocks.resize(matrix.layout->blocks());
-    matrix.banks = std::min(banks, matrix.layout->blocks());
+    matrix.banks_per_half = std::min(banks, matrix.layout->blocks());
     std::vector<std::vector<Piece>> dealt(banks);
     int block = 0;
     for (size_t index = 0; index < segments.size(); ++index) {

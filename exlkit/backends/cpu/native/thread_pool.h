@@ -12,11 +12,11 @@ namespace exlkit {
 
 // Places in memory that will be read side by side.
 struct Reads {
-    static constexpr int kMaxPlaces = 8;
+    static constexpr int kMaxCount = 8;
 
-    std::array<const uint8_t*, kMaxPlaces> starts = {};
-    int places = 0;
-    size_t size = 0;  // of each place, in bytes
+    std::array<const uint8_t*, kMaxCount> starts = {};
+    int count = 0;
+    size_t bytes_each = 0;
 };
 
 // Runs numbered tasks on persistent threads, the caller among them.
