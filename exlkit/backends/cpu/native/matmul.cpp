@@ -12,6 +12,21 @@ constexpr int kMaxQuantizeRows = 8;
 // What a waiting thread prefetches must stay in its L2 cache, of which this is half on Zen 3.
 constexpr size_t kMaxReadAhead = 256 << 10;
 
+// Asks for the lines that some results will go to. Another core has usually read them last, and
+// without this each store would wait in turn for its line.
+void prefetch_for_writing(Rows output, int rows, int columns) {
+    for (int row = 0; row < rows; ++row) {
+        for (int column = 0; column < columns; column += kCacheLine / sizeof(float)) {
+#if defined(__GNUC__) && defined(__x86_64__)
+            // The builtin would be a plain prefetch, unless the whole build required PREFETCHW.
+            __asm__ volatile("prefetchw %0" : : "m"(output[row][column]));
+#elif defined(__GNUC__)
+            __builtin_prefetch(output[row] + column, 1);
+#endif
+        }
+    }
+}
+
 const LowRankUpdate* update_for(const Matrix& matrix, int adapter) {
     if (adapter < 0 || size_t(adapter) >= matrix.updates.size()) return nullptr;
     const LowRankUpdate& update = matrix.updates[adapter];
@@ -269,6 +284,8 @@ void Matmul::run_strips(const KernelTable& kernels, const Product& product, cons
     const int step = kBatchRows / rows;
     for (int first = first_strip; first < end_strip; first += step) {
         const int strips = std::min(step, end_strip - first);
+        const Rows output = product.output.from(first_row, first * kernels.strip_width);
+        prefetch_for_writing(output, rows, strips * kernels.strip_width);
         sum_strips(kernels, product, plan.matrix, first_row, first, strips, sums);
         const float* results = sums;
         if (product.gate) {
@@ -279,9 +296,8 @@ void Matmul::run_strips(const KernelTable& kernels, const Product& product, cons
             kernels.activate(product.activation, sums, nullptr, strips * sums_per_strip);
         }
         for (int i = 0; i < strips; ++i) {
-            const Rows output = product.output.from(first_row, (first + i) * kernels.strip_width);
             kernels.write_strip(results + i * sums_per_strip, rows, product.scale,
-                                product.accumulate, output);
+                                product.accumulate, output.from(0, i * kernels.strip_width));
         }
     }
 }

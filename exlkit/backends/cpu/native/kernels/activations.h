@@ -90,6 +90,7 @@ void quantize_row(const InputLayout& layout, const float* input, const Activatio
     float* peaks = scratch + blocks * kBlock;
     if (!layout.sources.empty()) {
         fetch_whole(layout.sources.data(), sizeof(int32_t) * layout.sources.size());
+        fetch_whole(input, sizeof(float) * blocks * kBlock);
         gather(input, layout.sources.data(), blocks * kBlock, scratch);
         for (const int position : layout.padding) scratch[position] = 0;
         input = scratch;
