@@ -19,6 +19,7 @@ void prefetch_for_writing(Rows output, int rows, int columns) {
         for (int column = 0; column < columns; column += kCacheLine / sizeof(float)) {
 #if defined(__GNUC__) && defined(__x86_64__)
             // The builtin would be a plain prefetch, unless the whole build required PREFETCHW.
+            // Intel's cores before Broadwell do not advertise it, and ignore it.
             __asm__ volatile("prefetchw %0" : : "m"(output[row][column]));
 #elif defined(__GNUC__)
             __builtin_prefetch(output[row] + column, 1);
