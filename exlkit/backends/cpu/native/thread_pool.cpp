@@ -17,7 +17,7 @@ constexpr auto kSpinTime = std::chrono::microseconds(1000);
 constexpr int kSpinsBeforeYield = 1000;
 // A thread claims one part in this many of what is left of a share. Larger claims cost a little
 // less, but the others might then have to wait for a slow core.
-constexpr int kClaimDivisor = 6;
+constexpr int kClaimDivisor = 8;
 // A waiting thread looks for work after prefetching this many bytes of each place.
 constexpr size_t kPrefetchStep = 2 * kCacheLine;
 
@@ -95,7 +95,7 @@ void ThreadPool::drain(int thread) {
         const bool is_own = offset == 0;
         TaskRange range = left.load(std::memory_order_relaxed);
         while (range.first < range.end) {
-            const int count = 1 + (range.end - range.first - 1) / kClaimDivisor;
+            const int count = std::max((range.end - range.first) / kClaimDivisor, 1);
             const int first = is_own ? range.first : range.end - count;
             const TaskRange rest =
                 is_own ? TaskRange{first + count, range.end} : TaskRange{range.first, first};

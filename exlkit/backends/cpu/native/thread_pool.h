@@ -23,7 +23,7 @@ struct Reads {
 //
 // Each thread starts on its own contiguous share, which keeps its reads sequential, and then
 // takes tasks from the far end of the others' shares. So fast cores do more of the work than slow
-// ones. A thread claims a sixth of what is left of a share at a time, so runs are long at first
+// ones. A thread claims an eighth of what is left of a share at a time, so runs are long at first
 // and all threads end together. The caller waits for tasks, never for a thread to turn up, so a
 // worker that the system has descheduled costs only the run in its hands.
 class ThreadPool {
