@@ -52,11 +52,16 @@ Values multiply(Runtime& runtime, const Matrix& matrix, Values input) {
 
 // pack(runtime) gives the matrix in that runtime's layout.
 template <class Pack>
-void compare(Runtime& tested, Runtime& portable, const Pack& pack, const Values& input, int trial) {
+void compare(Runtime& tested, Runtime& reference, const Pack& pack, const Values& input,
+             int trial) {
     const Matrix matrix = pack(tested);
     const Values found = multiply(tested, matrix, input);
-    check(close(found, multiply(portable, pack(portable), input), 1e-5), "matmul against portable",
-          trial);
+    const Values wanted = multiply(reference, pack(reference), input);
+    if (std::string(tested.kernels.name) == reference.kernels.name) {
+        check(found == wanted, "matmul in two builds of one instruction set", trial);
+    } else {
+        check(close(found, wanted, 1e-5), "matmul against portable", trial);
+    }
     const Values alone = multiply(tested, matrix, Values(input.end() - matrix.inputs, input.end()));
     check(std::equal(alone.rbegin(), alone.rend(), found.rbegin()), "a row alone and in a batch",
           trial);
@@ -64,7 +69,7 @@ void compare(Runtime& tested, Runtime& portable, const Pack& pack, const Values&
 
 // Trials take turns at random codes, all-zero codes and all-one codes, the last two with
 // activations at the ends of their range.
-void check_quantized(Runtime& tested, Runtime& portable, int trial) {
+void check_quantized(Runtime& tested, Runtime& reference, int trial) {
     std::mt19937 random(trial);
     const int widths[] = {2, 3, 4, 5, 6, 8}, lengths[] = {1, 31, 32, 64, 128, 200};
     const int groups = 1 + random() % 6, columns = 8 + random() % 60, extreme = trial % 3;
@@ -104,7 +109,7 @@ void check_quantized(Runtime& tested, Runtime& portable, int trial) {
     if (extreme) std::fill(input.begin(), input.end(), trial % 4 < 2 ? 1.0f : -1.0f);
     if (!extreme) input[random() % positions] = 1000;
     const auto pack = [&](Runtime& runtime) { return pack_quantized(runtime, source, columns); };
-    compare(tested, portable, pack, input, trial);
+    compare(tested, reference, pack, input, trial);
     input[0] = trial % 2 ? NAN : INFINITY;
     check(std::isnan(multiply(tested, pack(tested), input)[0]),
           "a value that is not finite reaches the output", trial);
@@ -222,7 +227,14 @@ void check_uneven_sharing(int slow_thread) {
           slow_thread);
 }
 
+// The builds for Intel and for AMD differ only in their tiles and prefetches.
+void check_vnni_builds() {
+    Runtime amd(2, *avx512_vnni_amd_kernels()), intel(1, *avx512_vnni_intel_kernels());
+    for (int trial = 0; trial < 60; ++trial) check_quantized(amd, intel, trial);
+}
+
 void check_instruction_set(const std::string& isa) {
+    if (isa == "avx512-vnni") check_vnni_builds();
     Runtime tested(2, isa), portable(1, "portable");
     for (int trial = 0; trial < 180; ++trial) check_quantized(tested, portable, trial);
     for (int trial = 0; trial < 18; ++trial) check_floats(tested, portable, trial);

@@ -35,8 +35,8 @@ const KernelTable& find_kernels(const std::string& isa) {
     throw std::invalid_argument("this processor has no " + isa + " kernels");
 }
 
-Runtime::Runtime(int threads, const std::string& isa)
-    : kernels(find_kernels(isa)), pool(checked_threads(threads)) {}
+Runtime::Runtime(int threads, const KernelTable& table)
+    : kernels(table), pool(checked_threads(threads)) {}
 
 void Runtime::check(const Matrix* matrix, int inputs) const {
     require(matrix && matrix->inputs == inputs, "a matrix has the wrong number of inputs");

@@ -34,7 +34,8 @@ struct Stage {
 // It serves one call at a time.
 class Runtime {
 public:
-    Runtime(int threads, const std::string& isa);
+    Runtime(int threads, const KernelTable& table);
+    Runtime(int threads, const std::string& isa) : Runtime(threads, find_kernels(isa)) {}
 
     // Throws unless the matrix was packed for these kernels and takes this many inputs.
     void check(const Matrix* matrix, int inputs) const;

@@ -13,9 +13,9 @@ namespace {
 constexpr const char* kName = "avx512";
 // The second prefetch slows Skylake down.
 constexpr bool kPrefetchesThroughL2 = false;
+constexpr int kBankPrefetchDistance = 1024;
+constexpr bool kPrefersTallTiles = false;
 using Partial = __m512i;
-
-constexpr bool prefers_tall_tiles() { return false; }
 
 template <int Quad>
 EXLKIT_INLINE Partial products(Bytes codes, const int8_t* activations) {

@@ -27,12 +27,13 @@ constexpr const char* kName = "neon";
 constexpr int kLanes = 8;
 constexpr int kFloatTileRows = 6;
 constexpr int kPairTileRows = 4;
-constexpr bool kPrefetchesThroughL2 = false;
 constexpr int kIntegerTileRows = 4;
+constexpr bool kPrefersTallTiles = false;
+constexpr int kBankPrefetchDistance = 1024;
+constexpr bool kPrefetchesThroughL2 = false;
 constexpr bool kSignedCodes = true;
 
 constexpr int banks() { return 1; }
-constexpr bool prefers_tall_tiles() { return false; }
 
 struct Floats {
     float32x4_t low, high;

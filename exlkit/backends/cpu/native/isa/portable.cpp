@@ -12,6 +12,10 @@ constexpr int kLanes = 8;
 constexpr int kFloatTileRows = 4;
 constexpr int kPairTileRows = 4;
 constexpr int kIntegerTileRows = 1;
+// Whether to use tiles of kIntegerTileRows even where several are needed. See quantized.h.
+constexpr bool kPrefersTallTiles = false;
+// How many bytes ahead each bank of a quantised matrix is prefetched.
+constexpr int kBankPrefetchDistance = 1024;
 // Whether weights are prefetched into the L2 cache as well as into L1. See streaming.h.
 constexpr bool kPrefetchesThroughL2 = false;
 // Whether `products` reads the codes as signed bytes. The activations are always signed.
@@ -19,8 +23,6 @@ constexpr bool kSignedCodes = true;
 
 // The banks for each half of a quantised matrix, which a product reads side by side. See matrix.h.
 constexpr int banks() { return 1; }
-// Whether to use tiles of kIntegerTileRows even where several are needed. See quantized.h.
-constexpr bool prefers_tall_tiles() { return false; }
 
 struct Floats {
     float lane[kLanes];

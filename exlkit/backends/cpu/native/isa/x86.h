@@ -98,11 +98,13 @@ inline X86Features x86_features() {
 
 namespace {
 
-// Xeons since Sapphire Rapids, which these features single out, read fastest from eight places at
-// once. Skylake and Zen 3 do from four.
+// Zen 5 reads fastest from two places at once, Xeons since Sapphire Rapids from eight, and Skylake
+// and Zen 3 from four.
 inline int banks() {
     static const X86Features features = x86_features();
-    return features.is_intel && features.avx512 && features.avx_vnni ? 4 : 2;
+    const bool is_zen_4_or_later = !features.is_intel && features.avx512_vnni;
+    const bool is_recent_xeon = features.is_intel && features.avx512 && features.avx_vnni;
+    return is_zen_4_or_later ? 1 : is_recent_xeon ? 4 : 2;
 }
 
 template <int Level = 1>

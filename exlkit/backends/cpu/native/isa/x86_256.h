@@ -8,8 +8,8 @@ constexpr int kLanes = 8;
 constexpr int kFloatTileRows = 6;
 constexpr int kPairTileRows = 6;
 constexpr bool kSignedCodes = false;
-
-constexpr bool prefers_tall_tiles() { return false; }
+constexpr int kBankPrefetchDistance = 1024;
+constexpr bool kPrefersTallTiles = false;
 
 using Floats = __m256;
 using Ints = __m256i;

@@ -7,9 +7,9 @@
 namespace exlkit {
 namespace {
 
-// A taller tile than this spills some sums. That pays if no other tile is then needed, and on Intel
-// with VNNI it always does. The height changes no result.
-constexpr int kLowTileRows = std::min(kIntegerTileRows, 4);
+// The height of the tiles where the rows need several. A tile of more than 4 rows spills some sums,
+// which then pays only on Intel with VNNI. The height changes no result.
+constexpr int kManyTileRows = kPrefersTallTiles ? kIntegerTileRows : std::min(kIntegerTileRows, 4);
 
 // Takes as many tiles of this height as fit in `rows`, and leaves the rest to lower tiles.
 template <class Dots, int Height>
@@ -81,10 +81,8 @@ void add_rows(const StripRun& run, const ActivationBlock* x, int rows, float* su
     if (rows == Height) return add_one_tile<Bits, SingleBlocks, Height>(run, x, sums);
     if constexpr (Height < kIntegerTileRows) {
         add_rows<Bits, SingleBlocks, Height + 1>(run, x, rows, sums);
-    } else if (prefers_tall_tiles()) {
-        add_many_tiles<Bits, SingleBlocks, kIntegerTileRows>(run, x, rows, sums);
     } else {
-        add_many_tiles<Bits, SingleBlocks, kLowTileRows>(run, x, rows, sums);
+        add_many_tiles<Bits, SingleBlocks, kManyTileRows>(run, x, rows, sums);
     }
 }
 

@@ -4,9 +4,8 @@
 namespace exlkit {
 namespace {
 
-// Prefetch distances in bytes: for a single place, and for each of several read side by side.
+// How many bytes ahead a single place is prefetched.
 constexpr ptrdiff_t kPrefetchDistance = 4096;
-constexpr ptrdiff_t kBankPrefetchDistance = 1024;
 
 // Call this once for each cache line of a single place that is read.
 EXLKIT_INLINE void fetch_ahead(const void* line) {
@@ -19,7 +18,7 @@ EXLKIT_INLINE void fetch_ahead(const void* line) {
 // The same for one of several places. The processor's own prefetchers fill the L2 cache for those.
 EXLKIT_INLINE void fetch_ahead_in_bank(const void* line) { prefetch(line, kBankPrefetchDistance); }
 
-// The processor's prefetchers stop at the end of each page. Called every few lines, this fetches
+// Intel's prefetchers stop at the end of each page. Called every few lines, this fetches
 // the first quarter of the next page while the reader goes through the present one.
 EXLKIT_INLINE void open_next_page(const void* line) {
     constexpr ptrdiff_t kPageBytes = 4096;
