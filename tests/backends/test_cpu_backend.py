@@ -132,7 +132,7 @@ def test_a_token_reads_only_the_experts_that_it_chose():
 def test_one_stream_has_work_for_64_threads(tmp_path):
     write_one_layer(tmp_path / "model", "tinyllama-1.1b")
     stages = trace_layer(tmp_path / "model", threads=64, depth=2047)
-    assert sum(stage.tasks > 1 for stage in stages) <= 6
+    assert sum(stage.tasks > 1 for stage in stages) <= 5
     heavy = [stage for stage in stages if stage.name in ("matmul", "attend")]
     assert len(heavy) == 5
     assert all(stage.tasks >= 64 and stage.least_bytes >= 16 << 10 for stage in heavy)

@@ -119,6 +119,8 @@ void Attention::plan_groups(const std::vector<Span>& spans) {
             row += span.tokens;
         }
     }
+    const bool has_single_tokens = slots_.size() == spans.size();
+    tasks_store_ = has_single_tokens && heads_per_group == sharing;
     if (tasks_done_.size() < groups_.size())
         tasks_done_ = std::vector<std::atomic<int>>(groups_.size());
 }
@@ -154,67 +156,89 @@ void Attention::plan_tasks(const AttentionLayer& layer) {
     grow(parts_, part_floats);
 }
 
-// Rotates the queries and keys, and puts the keys and values into the cache.
-void Attention::store(const AttentionLayer& layer, Rows queries, Rows keys, Rows values) {
-    const KernelTable& kernels = runtime_.kernels;
-    const int dim = cache_.head_dim, sharing = heads_ / cache_.kv_heads, rows = int(slots_.size());
-    // A key is a column of its strip, so storing it touches as much memory as the whole strip.
-    const size_t item_bytes =
-        dim * (sizeof(float) * (sharing + 2) + cache_.strip_width * cache_.bits / 8);
-    // Items go by kv head first, because neighbouring rows write to the same cache lines.
-    runtime_.for_each("store", cache_.kv_heads * rows, item_bytes, [&](int item) {
-        const int kv_head = item / rows, row = item % rows;
-        float* key = keys[row] + kv_head * dim;
-        if (layer.rope >= 0) {
-            const Rope& rope = ropes_[layer.rope];
-            const float* turns = rope.turns.data() + size_t(row) * 2 * rope.pairs();
-            kernels.rotate(key, turns, rope.pairs(), rope.interleaved);
-            for (int head = kv_head * sharing; head < (kv_head + 1) * sharing; ++head) {
-                kernels.rotate(queries[row] + head * dim, turns, rope.pairs(), rope.interleaved);
-            }
-        }
-        if (cache_.bits == 8) {
-            const int size = dim & -dim;  // the largest power of two that divides it
-            spread(key, dim, size, 1);
-            for (int head = kv_head * sharing; head < (kv_head + 1) * sharing; ++head) {
-                spread(queries[row] + head * dim, dim, size, 1.0f / float(size));
-            }
-        }
-        const Slot slot = slots_[row];
-        kernels.store_position(cache_, slot.page, layer.index, kv_head, slot.position % kPageSize,
-                               key, values[row] + kv_head * dim);
-    });
+// Rotates a query or a key by its row's position. For an 8-bit cache it then spreads the head, and
+// `is_query` takes the transform's factor out of the scores again.
+void Attention::transform(const AttentionLayer& layer, int row, float* head, bool is_query) const {
+    if (layer.rope >= 0) {
+        const Rope& rope = ropes_[layer.rope];
+        const float* turns = rope.turns.data() + size_t(row) * 2 * rope.pairs();
+        runtime_.kernels.rotate(head, turns, rope.pairs(), rope.interleaved);
+    }
+    if (cache_.bits == 8) {
+        const int dim = cache_.head_dim;
+        const int size = dim & -dim;  // the largest power of two that divides it
+        spread(head, dim, size, is_query ? 1.0f / float(size) : 1);
+    }
 }
 
-void Attention::run(const AttentionLayer& layer, Rows queries, Rows keys, Rows values,
-                    Rows output) {
-    store(layer, queries, keys, values);
+// Puts one row's key and value for one kv head into the cache.
+void Attention::store(const AttentionLayer& layer, const Buffers& buffers, int row, int kv_head) {
+    const int dim = cache_.head_dim;
+    float key[kMaxHeadDim];
+    std::copy_n(buffers.keys[row] + kv_head * dim, dim, key);
+    transform(layer, row, key, false);
+    const Slot slot = slots_[row];
+    runtime_.kernels.store_position(cache_, slot.page, layer.index, kv_head,
+                                    slot.position % kPageSize, key,
+                                    buffers.values[row] + kv_head * dim);
+}
+
+void Attention::store_all(const AttentionLayer& layer, const Buffers& buffers) {
+    const int rows = int(slots_.size());
+    // A key is a column of its strip, so storing it touches as much memory as the whole strip.
+    const size_t item_bytes =
+        cache_.head_dim * (2 * sizeof(float) + cache_.strip_width * cache_.bits / 8);
+    // Items go by kv head first, because neighbouring rows write to the same cache lines.
+    runtime_.for_each("store", cache_.kv_heads * rows, item_bytes,
+                      [&](int item) { store(layer, buffers, item % rows, item / rows); });
+}
+
+// Fills `transformed` with a group's queries, which is [token][head][dim].
+void Attention::gather_queries(const AttentionLayer& layer, const QueryGroup& group, Rows queries,
+                               float* transformed) const {
+    const int dim = cache_.head_dim;
+    for (int row = group.row; row < group.row + group.tokens; ++row) {
+        std::copy_n(queries[row] + group.first_head * dim, group.heads * dim, transformed);
+        for (int head = 0; head < group.heads; ++head, transformed += dim)
+            transform(layer, row, transformed, true);
+    }
+}
+
+void Attention::run_task(const AttentionLayer& layer, const Buffers& buffers, Task task,
+                         float* scratch) {
+    const KernelTable& kernels = runtime_.kernels;
+    const Group& group = groups_[task.group];
+    if (tasks_store_ && task.end_chunk == group.end_chunk)
+        store(layer, buffers, group.queries.row, group.queries.kv_head);
+    float* queries = scratch + attention_scratch(cache_);
+    gather_queries(layer, group.queries, buffers.queries, queries);
+
+    if (group.tasks == 1) {
+        kernels.attend(cache_, layer, group.queries, task.first_chunk, task.end_chunk, queries,
+                       nullptr, buffers.output, scratch);
+        return;
+    }
+    float* parts = parts_.data() + group.parts_offset;
+    const size_t skipped =
+        softmax_stride(cache_) * group.queries.rows() * (task.first_chunk - group.first_chunk);
+    kernels.attend(cache_, layer, group.queries, task.first_chunk, task.end_chunk, queries,
+                   parts + skipped, buffers.output, scratch);
+    // Whichever thread finishes a group's last task merges it, which saves a barrier.
+    if (++tasks_done_[task.group] == group.tasks)
+        kernels.merge_parts(cache_, group.queries, parts, group.chunks(), buffers.output, scratch);
+}
+
+void Attention::run(const AttentionLayer& layer, const Buffers& buffers) {
+    if (!tasks_store_) store_all(layer, buffers);
     plan_tasks(layer);
     int least_chunks = std::numeric_limits<int>::max();
     for (const Group& group : groups_)
         least_chunks = std::min(least_chunks, ceil_div(group.chunks(), group.tasks));
     const size_t least_bytes = cache_.head_bytes() * (kChunkSize / kPageSize) * least_chunks;
 
-    const KernelTable& kernels = runtime_.kernels;
-    runtime_.reserve_scratch(attention_scratch(cache_));
+    runtime_.reserve_scratch(attention_scratch(cache_) + kAttentionRows * cache_.head_dim);
     runtime_.run({"attend", int(tasks_.size()), least_bytes}, [&](int index, int thread) {
-        const Task task = tasks_[index];
-        const Group& group = groups_[task.group];
-        float* scratch = runtime_.scratch(thread);
-        if (group.tasks == 1) {
-            kernels.attend(cache_, layer, group.queries, task.first_chunk, task.end_chunk, queries,
-                           nullptr, output, scratch);
-            return;
-        }
-        float* parts = parts_.data() + group.parts_offset;
-        const size_t skipped =
-            softmax_stride(cache_) * group.queries.rows() * (task.first_chunk - group.first_chunk);
-        kernels.attend(cache_, layer, group.queries, task.first_chunk, task.end_chunk, queries,
-                       parts + skipped, output, scratch);
-        // Whichever thread finishes a group's last task merges it, which saves a barrier.
-        if (++tasks_done_[task.group] == group.tasks) {
-            kernels.merge_parts(cache_, group.queries, parts, group.chunks(), output, scratch);
-        }
+        run_task(layer, buffers, tasks_[index], runtime_.scratch(thread));
     });
 }
 

@@ -24,6 +24,10 @@ public:
         int pages, layers, heads, kv_heads, head_dim, cache_bits;
     };
 
+    struct Buffers {
+        Rows queries, keys, values, output;
+    };
+
     Attention(Runtime& runtime, Shape shape);
 
     int query_width() const { return heads_ * cache_.head_dim; }
@@ -35,10 +39,10 @@ public:
     // Throws unless the layer has a place in the cache and its settings make sense.
     void check(const AttentionLayer& layer) const;
 
-    // Checks the spans and prepares what all layers share. They must outlive the pass.
+    // Checks the spans and prepares what all layers share. They must outlive the pass, and none may
+    // attend to a position that another writes.
     void begin(const std::vector<Span>& spans, Positions positions);
-    // Overwrites the queries and the keys.
-    void run(const AttentionLayer& layer, Rows queries, Rows keys, Rows values, Rows output);
+    void run(const AttentionLayer& layer, const Buffers& buffers);
     // Copies a whole page of every layer.
     void copy(int source, int target);
 
@@ -74,7 +78,12 @@ private:
     void fill_turns(Rope& rope, Positions positions);
     void plan_groups(const std::vector<Span>& spans);
     void plan_tasks(const AttentionLayer& layer);
-    void store(const AttentionLayer& layer, Rows queries, Rows keys, Rows values);
+    void transform(const AttentionLayer& layer, int row, float* head, bool is_query) const;
+    void store(const AttentionLayer& layer, const Buffers& buffers, int row, int kv_head);
+    void store_all(const AttentionLayer& layer, const Buffers& buffers);
+    void gather_queries(const AttentionLayer& layer, const QueryGroup& group, Rows queries,
+                        float* transformed) const;
+    void run_task(const AttentionLayer& layer, const Buffers& buffers, Task task, float* scratch);
 
     Runtime& runtime_;
     int heads_;
@@ -84,6 +93,9 @@ private:
     std::vector<Slot> slots_;
     std::vector<Group> groups_;
     std::vector<Task> tasks_;
+    // In decode, a new key and value are read by one task only. That task then stores them itself,
+    // which saves a barrier.
+    bool tasks_store_ = false;
     std::vector<float> parts_;
     std::vector<std::atomic<int>> tasks_done_;  // for each group
 };

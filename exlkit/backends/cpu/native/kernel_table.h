@@ -65,10 +65,10 @@ struct KernelTable {
     void (*store_position)(const Cache&, int page, int layer, int kv_head, int slot,
                            const float* key, const float* value);
     // Attention over the chunks [first_chunk, end_chunk). With `parts`, each chunk's softmax is
-    // left there for merge_parts. Without, they are merged and written to the output. The scratch
-    // holds attention_scratch(cache) floats.
+    // left there for merge_parts. Without, they are merged and written to the output. The queries
+    // are the group's own, as [row][dim]. The scratch holds attention_scratch(cache) floats.
     void (*attend)(const Cache&, const AttentionLayer&, const QueryGroup&, int first_chunk,
-                   int end_chunk, Rows queries, float* parts, Rows output, float* scratch);
+                   int end_chunk, const float* queries, float* parts, Rows output, float* scratch);
     void (*merge_parts)(const Cache&, const QueryGroup&, float* parts, int chunks, Rows output,
                         float* scratch);
 

@@ -105,12 +105,12 @@ void Program::add_activated(int source, int target, SharedMatrix gate, SharedMat
 void Program::add_attention(AttentionLayer layer, int queries, int keys, int values, int target) {
     require(!narrowed_, "attention needs every row");
     attention_.check(layer);
-    const Rows q = rows_of(queries, attention_.query_width());
-    const Rows k = rows_of(keys, attention_.key_width());
-    const Rows v = rows_of(values, attention_.key_width());
-    const Rows output = rows_of(target, attention_.query_width());
-    operations_.push_back(
-        [this, layer, q, k, v, output] { attention_.run(layer, q, k, v, output); });
+    require(target != queries && target != keys && target != values,
+            "attention cannot work in place");
+    const Attention::Buffers buffers{
+        rows_of(queries, attention_.query_width()), rows_of(keys, attention_.key_width()),
+        rows_of(values, attention_.key_width()), rows_of(target, attention_.query_width())};
+    operations_.push_back([this, layer, buffers] { attention_.run(layer, buffers); });
 }
 
 void Program::add_experts(int source, int target, ExpertLayer layer, float scale) {

@@ -8,9 +8,9 @@
 namespace exlkit {
 namespace {
 
-// Where a query row of the group lies in the queries or in the output.
-EXLKIT_INLINE float* head_in(Rows buffer, const QueryGroup& group, int row, int dim) {
-    return buffer[group.row + row / group.heads] + (group.first_head + row % group.heads) * dim;
+// Where a query row of the group lies in the output.
+EXLKIT_INLINE float* head_in(Rows output, const QueryGroup& group, int row, int dim) {
+    return output[group.row + row / group.heads] + (group.first_head + row % group.heads) * dim;
 }
 
 void write_output(Softmax softmax, const QueryGroup& group, int dim, Rows output) {
@@ -144,12 +144,12 @@ void attend_chunk(const Chunk<T>& chunk, const Workspace& work, Softmax result) 
 }
 
 void attend(const Cache& cache, const AttentionLayer& layer, const QueryGroup& group,
-            int first_chunk, int end_chunk, Rows queries, float* parts, Rows output,
+            int first_chunk, int end_chunk, const float* queries, float* parts, Rows output,
             float* scratch) {
     const int rows = group.rows(), dim = cache.head_dim;
     const Workspace work = lay_out(cache, rows, scratch);
     for (int row = 0; row < rows; ++row) {
-        const PaddedHead query(cache, head_in(queries, group, row, dim));
+        const PaddedHead query(cache, queries + row * dim);
         work.queries.steps[row] =
             kLog2E * layer.scale * round_head(query, kCodeLength, work.queries[row]);
     }
