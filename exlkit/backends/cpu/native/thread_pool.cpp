@@ -15,7 +15,7 @@ namespace {
 // Long enough to span the Python between two tokens, short enough that an idle model costs nothing.
 constexpr auto kSpinTime = std::chrono::microseconds(1000);
 constexpr int kSpinsBeforeYield = 1000;
-// A thread claims one part in this many of what is left of a share. Larger claims cost a little
+// A thread claims one part in this many of what is left of its share. Larger claims cost a little
 // less, but the others might then have to wait for a slow core.
 constexpr int kClaimDivisor = 8;
 // A waiting thread looks for work after prefetching this many bytes of each place.
@@ -90,21 +90,39 @@ void ThreadPool::dispatch(int tasks, const void* body, Call call) {
 }
 
 void ThreadPool::drain(int thread) {
-    for (int offset = 0; offset < size(); ++offset) {
+    do {
+        run_share(thread);
+    } while (steal(thread));
+}
+
+void ThreadPool::run_share(int thread) {
+    std::atomic<TaskRange>& left = shares_[thread].left;
+    TaskRange range = left.load(std::memory_order_relaxed);
+    while (range.first < range.end) {
+        const int end = range.first + std::max((range.end - range.first) / kClaimDivisor, 1);
+        if (left.compare_exchange_weak(range, {end, range.end}, std::memory_order_relaxed)) {
+            call_(body_, range.first, end, thread);
+            range = left.load(std::memory_order_relaxed);
+        }
+    }
+}
+
+// Moves the far half of another thread's share into this one's, which is empty. Returns false if
+// all the others were empty too.
+bool ThreadPool::steal(int thread) {
+    for (int offset = 1; offset < size(); ++offset) {
         std::atomic<TaskRange>& left = shares_[(thread + offset) % size()].left;
-        const bool is_own = offset == 0;
         TaskRange range = left.load(std::memory_order_relaxed);
         while (range.first < range.end) {
-            const int count = std::max((range.end - range.first) / kClaimDivisor, 1);
-            const int first = is_own ? range.first : range.end - count;
-            const TaskRange rest =
-                is_own ? TaskRange{first + count, range.end} : TaskRange{range.first, first};
-            if (left.compare_exchange_weak(range, rest, std::memory_order_relaxed)) {
-                call_(body_, first, first + count, thread);
-                range = left.load(std::memory_order_relaxed);
+            const int middle = range.first + (range.end - range.first) / 2;
+            if (left.compare_exchange_weak(range, {range.first, middle},
+                                           std::memory_order_relaxed)) {
+                shares_[thread].left.store({middle, range.end}, std::memory_order_relaxed);
+                return true;
             }
         }
     }
+    return false;
 }
 
 void ThreadPool::work(int thread) {

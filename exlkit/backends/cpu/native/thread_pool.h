@@ -21,11 +21,11 @@ struct Reads {
 
 // Runs numbered tasks on persistent threads, the caller among them.
 //
-// Each thread starts on its own contiguous share, which keeps its reads sequential, and then
-// takes tasks from the far end of the others' shares. So fast cores do more of the work than slow
-// ones. A thread claims an eighth of what is left of a share at a time, so runs are long at first
-// and all threads end together. The caller waits for tasks, never for a thread to turn up, so a
-// worker that the system has descheduled costs only the run in its hands.
+// Each thread goes forward through its own contiguous share, which keeps its reads sequential. When
+// that is empty, it takes the far half of another's as its new share. So fast cores do more of the
+// work than slow ones. A thread claims an eighth of what is left of its share at a time, so runs
+// are long at first and all threads end together. The caller waits for tasks, never for a thread to
+// turn up, so a worker that the system has descheduled costs only the tasks in its hands.
 class ThreadPool {
 public:
     struct alignas(8) TaskRange {
@@ -78,6 +78,8 @@ private:
 
     void dispatch(int tasks, const void* body, Call call);
     void drain(int thread);
+    void run_share(int thread);
+    bool steal(int thread);
     void work(int thread);
     void await_change(int thread, unsigned seen);
     bool prefetch_some(int thread);
