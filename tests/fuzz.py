@@ -166,9 +166,9 @@ def wrong_calls(seed, runtimes):
     tokens, start = rng.randint(1, 40), rng.randint(0, 80)
     rows = np.linspace(-9, 9, tokens * inputs, dtype=np.float32).reshape(tokens, inputs)
     try:
-        packed = runtime.quantized_matrix(
-            *map(odd, arrays), odd(outputs), odd(np.ones(outputs, np.float32))
-        )
+        fields = (*arrays, outputs, np.ones(outputs, np.float32))
+        others = [tuple(map(odd, fields))] * rng.randint(0, 1)
+        packed = runtime.quantized_matrices([*others, tuple(map(odd, fields))])[-1]
         floats = np.ones((outputs, inputs), rng.choice([np.float16, np.float32, np.uint16]))
         plain = runtime.float_matrix(odd(floats), rng.random() < 0.5, None)
         runtime.multiply(rng.choice([packed, plain]), odd(rows))

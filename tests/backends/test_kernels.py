@@ -7,7 +7,7 @@ import pytest
 from helpers import relative_error
 
 from exlkit.backends.cpu import _native
-from exlkit.backends.cpu.matrices import pack
+from exlkit.backends.cpu.matrices import pack, pack_in_turn
 from exlkit.checkpoint.formats.quantized import QuantizedWeight, pack_columns
 from exlkit.checkpoint.tensors import to_float32
 
@@ -62,6 +62,22 @@ def test_mixed_widths_and_odd_shapes(runtime):
         assert relative_error(found, rows @ matrix + bias) < 0.012
         assert relative_error(found, multiply(PORTABLE, weight, rows, bias=bias)) < 1e-5
         assert np.array_equal(found[-1:], multiply(runtime, weight, rows[-1:], bias=bias))
+
+
+def test_matrices_that_share_their_banks_give_what_they_do_alone(runtime):
+    rng = np.random.default_rng(0)
+    first, _ = weight_of(rng, [(6, 32), (4, 300), (3, 20)], 300)
+    second, _ = weight_of(rng, [(8, 32), (2, 64)], 300, symmetric=True)
+    weights = [(first, None), (second, rng.normal(size=300).astype(np.float32))]
+    for (weight, bias), matrix in zip(weights, pack_in_turn(runtime, weights), strict=True):
+        rows = rng.normal(size=(9, len(weight.inputs))).astype(np.float32)
+        alone = pack(runtime, weight, bias)
+        assert matrix.nbytes == alone.nbytes
+        assert np.array_equal(runtime.multiply(matrix, rows), runtime.multiply(alone, rows))
+
+    narrow, _ = weight_of(rng, [(4, 32)], 40)
+    with pytest.raises(ValueError, match="equally many outputs"):
+        pack_in_turn(runtime, [(narrow, None), (first, None)])
 
 
 def test_zero_points_are_dropped_only_if_all_are_in_the_middle(runtime):
@@ -442,3 +458,11 @@ def test_the_extension_checks_a_span(span):
     program.set_output(program.add_buffer(4))
     with pytest.raises(ValueError):
         program.run(np.zeros((1, 4), np.float32), [(*span, -1)])
+
+
+@pytest.mark.parametrize("target", range(3))
+def test_attention_cannot_overwrite_what_its_other_tasks_read(target):
+    program = _native.Program(PORTABLE, 8, 1, 1, 1, 1, 2)
+    buffers = [program.add_buffer(2) for _ in range(3)]
+    with pytest.raises(ValueError, match="in place"):
+        program.add_attention(0, *buffers, buffers[target], 1)

@@ -93,22 +93,17 @@ void check_quantized(Runtime& tested, Runtime& reference, int trial) {
     std::vector<int32_t> inputs(positions);
     std::iota(inputs.begin(), inputs.end(), 0);
     std::shuffle(inputs.begin(), inputs.end(), random);
-    const QuantizedSource source{word_rows,
-                                 columns,
-                                 groups,
-                                 positions,
-                                 words.data(),
-                                 offsets.data(),
-                                 inputs.data(),
-                                 bits.data(),
-                                 sizes.data(),
-                                 scales.data(),
-                                 trial % 2 ? zeros.data() : nullptr};
+    const QuantizedSource source{word_rows,      columns,       groups,
+                                 positions,      columns,       words.data(),
+                                 offsets.data(), inputs.data(), bits.data(),
+                                 sizes.data(),   scales.data(), trial % 2 ? zeros.data() : nullptr};
 
     Values input = normal(random, positions * (1 + random() % 40));
     if (extreme) std::fill(input.begin(), input.end(), trial % 4 < 2 ? 1.0f : -1.0f);
     if (!extreme) input[random() % positions] = 1000;
-    const auto pack = [&](Runtime& runtime) { return pack_quantized(runtime, source, columns); };
+    // The matrix lies alone, or last of two or three.
+    const std::vector<QuantizedSource> sources(1 + trial / 6 % 3, source);
+    const auto pack = [&](Runtime& runtime) { return pack_quantized(runtime, sources).back(); };
     compare(tested, reference, pack, input, trial);
     input[0] = trial % 2 ? NAN : INFINITY;
     check(std::isnan(multiply(tested, pack(tested), input)[0]),
@@ -209,22 +204,36 @@ void check_sampling(Runtime& tested, Runtime& portable, int trial) {
 }
 
 // One thread is held up in its first task until the other has done all that is not in its hands.
+// The other waits for it to begin, so that both take part.
 void check_uneven_sharing(int slow_thread) {
     constexpr int kTasks = 100, kFirstRun = kTasks / 2 / 8;
     ThreadPool pool(2);
     std::atomic<int> runs[kTasks] = {}, tasks_of[2] = {};
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(20);
     pool.run(kTasks, [&](int task, int thread) {
         ++runs[task];
         ++tasks_of[thread];
-        const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(20);
-        while (thread == slow_thread && tasks_of[1 - thread] < kTasks - kFirstRun &&
-               std::chrono::steady_clock::now() < deadline) {
+        const int awaited = thread == slow_thread ? kTasks - kFirstRun : 1;
+        while (tasks_of[1 - thread] < awaited && std::chrono::steady_clock::now() < deadline) {
             std::this_thread::yield();
         }
     });
     check(std::count(runs, runs + kTasks, 1) == kTasks, "each task runs once", slow_thread);
-    check(tasks_of[slow_thread] <= kFirstRun, "a slow thread leaves its share to a fast one",
+    check(tasks_of[slow_thread] == kFirstRun, "a slow thread leaves its share to a fast one",
           slow_thread);
+}
+
+// Tasks of very different lengths make the threads steal, and steal from thieves.
+void check_stealing() {
+    ThreadPool pool(5);
+    for (int tasks = 2; tasks < 300; ++tasks) {
+        std::vector<std::atomic<int>> runs(tasks);
+        pool.run(tasks, [&](int task, int) {
+            if (task % 7 == 0) std::this_thread::sleep_for(std::chrono::microseconds(20));
+            ++runs[task];
+        });
+        check(std::count(runs.begin(), runs.end(), 1) == tasks, "stolen tasks run once", tasks);
+    }
 }
 
 // The builds for Intel and for AMD differ only in their tiles and prefetches.
@@ -252,6 +261,7 @@ void check_instruction_set(const std::string& isa) {
 int main(int count, char** arguments) {
     const std::vector<const KernelTable*>& available = available_kernels();
     for (int slow_thread = 0; slow_thread < 2; ++slow_thread) check_uneven_sharing(slow_thread);
+    check_stealing();
     for (int index = 0; index + 1 < count; ++index) {
         const std::string isa = arguments[index + 1];
         const bool is_offered = size_t(index) < available.size() && isa == available[index]->name;

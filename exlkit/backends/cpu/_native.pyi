@@ -1,11 +1,24 @@
 from collections.abc import Sequence
 from enum import Enum
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 PAGE_SIZE: int
+
+# The fields of a `QuantizedWeight`, and a bias.
+_QuantizedFields: TypeAlias = tuple[
+    NDArray[np.uint32],  # words
+    NDArray[np.int64],  # offsets
+    NDArray[np.int32],  # inputs
+    NDArray[np.int32],  # group_bits
+    NDArray[np.int32],  # group_sizes
+    NDArray[np.uint16],  # scales, as float16 bits
+    NDArray[np.uint8] | None,  # zeros
+    int,  # outputs
+    NDArray[np.float32] | None,  # bias
+]
 
 def instruction_sets() -> list[str]:
     """Return the instruction sets that this processor can run, best first."""
@@ -37,19 +50,8 @@ class Runtime:
     """A thread pool and the kernels of one instruction set."""
 
     def __init__(self, threads: int, isa: str) -> None: ...
-    def quantized_matrix(
-        self,
-        words: NDArray[np.uint32],
-        offsets: NDArray[np.int64],
-        inputs: NDArray[np.int32],
-        group_bits: NDArray[np.int32],
-        group_sizes: NDArray[np.int32],
-        scales: NDArray[np.uint16],
-        zeros: NDArray[np.uint8] | None,
-        outputs: int,
-        bias: NDArray[np.float32] | None,
-    ) -> Matrix:
-        """Pack the fields of a `QuantizedWeight`, with the scales as float16 bits."""
+    def quantized_matrices(self, weights: Sequence[_QuantizedFields], /) -> list[Matrix]:
+        """Pack weights with equally many outputs, so that their strips lie in memory in turn."""
     def float_matrix(
         self, values: NDArray[Any], as_int8: bool, bias: NDArray[np.float32] | None
     ) -> Matrix:

@@ -23,17 +23,28 @@ def pack(
     """Lay out a weight for the runtime's kernels. `as_int8` rounds a float weight to 8 bits."""
     if not isinstance(weight, QuantizedWeight):
         return runtime.float_matrix(weight, as_int8, bias)
-    return runtime.quantized_matrix(
-        words=weight.words,
-        offsets=weight.offsets,
-        inputs=weight.inputs,
-        group_bits=weight.group_bits,
-        group_sizes=weight.group_sizes,
-        scales=weight.scales.view(np.uint16),
-        zeros=None if _is_symmetric(weight) else weight.zeros,
-        outputs=weight.outputs,
-        bias=bias,
-    )
+    return pack_in_turn(runtime, [(weight, bias)])[0]
+
+
+def pack_in_turn(
+    runtime: Runtime, weights: Sequence[tuple[QuantizedWeight, NDArray[np.float32] | None]]
+) -> list[Matrix]:
+    """Lay out weights and their biases for a product that reads a strip of each in turn."""
+    fields = [
+        (
+            weight.words,
+            weight.offsets,
+            weight.inputs,
+            weight.group_bits,
+            weight.group_sizes,
+            weight.scales.view(np.uint16),
+            None if _is_symmetric(weight) else weight.zeros,
+            weight.outputs,
+            bias,
+        )
+        for weight, bias in weights
+    ]
+    return runtime.quantized_matrices(fields)
 
 
 def _is_symmetric(weight: QuantizedWeight) -> bool:
@@ -103,9 +114,11 @@ class MatrixLoader:
         permutation of the widest row in the layer.
         """
         down, order = self._load_in_group_order(mlp.down)
-        gate = None if mlp.gate is None else self._pack(self._read(mlp.gate).with_outputs_in(order))
-        up = self._pack(self._read(mlp.up).with_outputs_in(order))
-        return gate, up, down
+        up = self._read(mlp.up).with_outputs_in(order)
+        if mlp.gate is None:
+            return None, self._pack(up), down
+        gate = self._read(mlp.gate).with_outputs_in(order)
+        return *self._pack_gated(gate, up), down
 
     def _load_in_group_order(
         self, projection: Projection
@@ -125,11 +138,26 @@ class MatrixLoader:
 
     def _pack(self, linear: _Linear, as_int8: bool = False) -> Matrix:
         matrix = pack(self._runtime, linear.weight, linear.bias, as_int8)
+        self._add_updates(matrix, linear)
+        return matrix
+
+    def _pack_gated(self, gate: _Linear, up: _Linear) -> tuple[Matrix, Matrix]:
+        if not (
+            isinstance(gate.weight, QuantizedWeight) and isinstance(up.weight, QuantizedWeight)
+        ):
+            return self._pack(gate), self._pack(up)
+        # A gated product reads each strip of the up projection before the gate's.
+        weights = [(up.weight, up.bias), (gate.weight, gate.bias)]
+        up_matrix, gate_matrix = pack_in_turn(self._runtime, weights)
+        self._add_updates(gate_matrix, gate)
+        self._add_updates(up_matrix, up)
+        return gate_matrix, up_matrix
+
+    def _add_updates(self, matrix: Matrix, linear: _Linear) -> None:
         for number, update in linear.updates.items():
             down, down_scale = self._pack_as_halves(update.a)
             up, up_scale = self._pack_as_halves(update.b)
             matrix.set_update(number, down, up, down_scale * up_scale)
-        return matrix
 
     def _pack_as_halves(self, values: NDArray[np.float32]) -> tuple[Matrix, float]:
         """Return a float16 matrix, which halves the bytes to read, and the scale that it lacks.

@@ -20,6 +20,9 @@ template <class T>
 using Array = py::array_t<T, py::array::c_style>;
 using Bias = std::optional<Array<float>>;
 using MlpTuple = std::tuple<SharedMatrix, SharedMatrix, SharedMatrix, Activation>;
+using QuantizedTuple =
+    std::tuple<Array<uint32_t>, Array<int64_t>, Array<int32_t>, Array<int32_t>, Array<int32_t>,
+               Array<uint16_t>, std::optional<Array<uint8_t>>, int, Bias>;
 using SpanTuple = std::tuple<int, int, int, std::vector<int>, int>;
 
 // Runs the body without the GIL, and as the runtime's only user.
@@ -49,15 +52,14 @@ std::shared_ptr<Matrix> with_bias(Matrix matrix, const Bias& bias) {
     return std::make_shared<Matrix>(std::move(matrix));
 }
 
-std::shared_ptr<Matrix> quantized_matrix(
-    Runtime& runtime, const Array<uint32_t>& words, const Array<int64_t>& offsets,
-    const Array<int32_t>& inputs, const Array<int32_t>& group_bits,
-    const Array<int32_t>& group_sizes, const Array<uint16_t>& scales,
-    const std::optional<Array<uint8_t>>& zeros, int outputs, const Bias& bias) {
+QuantizedSource source_of(const QuantizedTuple& weight) {
+    const auto& [words, offsets, inputs, group_bits, group_sizes, scales, zeros, outputs, bias] =
+        weight;
     const QuantizedSource source{extent(words, 2, 0),
                                  extent(words, 2, 1),
                                  extent(group_bits, 1, 0),
                                  extent(inputs, 1, 0),
+                                 outputs,
                                  words.data(),
                                  offsets.data(),
                                  inputs.data(),
@@ -70,8 +72,19 @@ std::shared_ptr<Matrix> quantized_matrix(
     require(has_shape(scales, source.groups, source.columns), "scales must be [groups, columns]");
     require(!zeros || has_shape(*zeros, source.groups, source.columns),
             "zeros must be [groups, columns]");
-    return with_bias(exclusively(runtime, [&] { return pack_quantized(runtime, source, outputs); }),
-                     bias);
+    return source;
+}
+
+std::vector<SharedMatrix> quantized_matrices(Runtime& runtime,
+                                             const std::vector<QuantizedTuple>& weights) {
+    std::vector<QuantizedSource> sources;
+    for (const QuantizedTuple& weight : weights) sources.push_back(source_of(weight));
+    std::vector<Matrix> packed =
+        exclusively(runtime, [&] { return pack_quantized(runtime, sources); });
+    std::vector<SharedMatrix> matrices;
+    for (size_t index = 0; index < weights.size(); ++index)
+        matrices.push_back(with_bias(std::move(packed[index]), std::get<Bias>(weights[index])));
+    return matrices;
 }
 
 std::shared_ptr<Matrix> float_matrix(Runtime& runtime, const py::array& values, bool as_int8,
@@ -220,8 +233,7 @@ PYBIND11_MODULE(_native, module) {
 
     py::class_<Runtime, std::shared_ptr<Runtime>>(module, "Runtime")
         .def(py::init<int, const std::string&>(), "threads"_a, "isa"_a)
-        .def("quantized_matrix", quantized_matrix, "words"_a, "offsets"_a, "inputs"_a,
-             "group_bits"_a, "group_sizes"_a, "scales"_a, "zeros"_a, "outputs"_a, "bias"_a)
+        .def("quantized_matrices", quantized_matrices)
         .def("float_matrix", float_matrix, "values"_a, "as_int8"_a, "bias"_a)
         .def("multiply", multiply)
         .def("start_trace",

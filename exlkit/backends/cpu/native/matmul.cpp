@@ -50,7 +50,9 @@ int tasks_per_batch(const Product& product) {
 // The start of each bank's part of these strips. Float weights are a single place.
 Reads start_of_strips(const Matrix& matrix, int first, int end) {
     Reads reads;
+    size_t stride = matrix.strip_bytes;
     if (matrix.storage == Storage::kQuantized) {
+        stride = matrix.blocks[0].stride;
         // The first blocks were dealt one to each bank.
         for (int bank = 0; bank < matrix.banks_per_half && reads.count < Reads::kMaxCount; ++bank) {
             const uint8_t* first_half = matrix.data.get() + matrix.blocks[bank].in_strip(first);
@@ -60,7 +62,7 @@ Reads start_of_strips(const Matrix& matrix, int first, int end) {
     } else {
         reads.starts[reads.count++] = matrix.float_strip(first);
     }
-    reads.bytes_each = std::min((end - first) * matrix.strip_bytes, kMaxReadAhead) / reads.count;
+    reads.bytes_each = std::min((end - first) * stride, kMaxReadAhead / reads.count);
     return reads;
 }
 
@@ -280,9 +282,9 @@ void Matmul::run_strips(const KernelTable& kernels, const Product& product, cons
     const int rows = std::min(kBatchRows, product.rows - first_row);
     const int sums_per_strip = rows * kernels.strip_width;
     alignas(kCacheLine) float sums[kBatchRows * kMaxStrip], gate_sums[kBatchRows * kMaxStrip];
-    // With few rows the sums of many strips fit at once. A gated product then reads each of its two
-    // matrices in long runs, which memory serves faster than short ones in turn.
-    const int step = kBatchRows / rows;
+    // With few rows the sums of many strips fit at once. But a gate's strips alternate in memory
+    // with the other matrix's, and are read in that order.
+    const int step = product.gate ? 1 : kBatchRows / rows;
     for (int first = first_strip; first < end_strip; first += step) {
         const int strips = std::min(step, end_strip - first);
         const Rows output = product.output.from(first_row, first * kernels.strip_width);

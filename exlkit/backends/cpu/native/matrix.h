@@ -13,6 +13,9 @@
 // Each of the two is one or more banks, to which the blocks are dealt in turn. A header goes with
 // its group's first block. A bank holds its share of the first strip, then of the second, and so
 // on. Going through the strips in order thus reads all banks side by side, and each sequentially.
+//
+// An MLP's up and gate matrices share their banks, which hold a strip of each in turn. Their
+// product is then one sequential read too.
 #pragma once
 
 #include <cstdint>

@@ -1,7 +1,6 @@
 #include "packing.h"
 
 #include <array>
-#include <numeric>
 
 #include "planes.h"
 #include "require.h"
@@ -59,52 +58,78 @@ bool is_in_order(const InputLayout& layout) {
     return layout.padding.empty();
 }
 
-// Deals the blocks out to the banks. A group's header stands just before its first block.
-void place_blocks(Matrix& matrix, const std::vector<int>& segment_groups, int banks) {
-    struct Piece {
-        Place* place;
-        int bytes;
-    };
-    std::vector<Segment>& segments = matrix.segments;
-    const auto opens_group = [&](size_t index) {
-        return index == 0 || segment_groups[index] != segment_groups[index - 1];
-    };
-    matrix.blocks.resize(matrix.layout->blocks());
-    matrix.banks_per_half = std::min(banks, matrix.layout->blocks());
-    std::vector<std::vector<Piece>> dealt(banks);
-    int block = 0;
-    for (size_t index = 0; index < segments.size(); ++index) {
-        Segment& segment = segments[index];
-        if (opens_group(index))
-            dealt[block % banks].push_back({&segment.header, matrix.header_bytes()});
-        const int block_bytes = segment.bits * matrix.plane_bytes();
-        for (const int end = block + segment.blocks; block < end; ++block)
-            dealt[block % banks].push_back({&matrix.blocks[block], block_bytes});
+// A quantised matrix that has its segments, and is still to be placed and filled.
+struct Outline {
+    Matrix matrix;
+    InputLayout layout;
+    std::vector<int> segment_groups;
+    std::vector<int64_t> offsets;  // of each position's code in the source, or -1 for padding
+
+    bool opens_group(size_t segment) const {
+        return segment == 0 || segment_groups[segment] != segment_groups[segment - 1];
     }
-    for (const std::vector<Piece>& bank : dealt) {
+};
+
+// A header or a block of one half of a strip.
+struct Piece {
+    Place* place;
+    int bytes;
+};
+using Bank = std::vector<Piece>;
+
+// Deals the blocks out to the banks. A group's header stands just before its first block.
+void deal(Outline& outline, std::vector<Bank>& banks) {
+    Matrix& matrix = outline.matrix;
+    matrix.blocks.resize(matrix.layout->blocks());
+    matrix.banks_per_half = int(std::min(banks.size(), matrix.blocks.size()));
+    int block = 0;
+    const auto add = [&](Place& place, int bytes) {
+        banks[block % banks.size()].push_back({&place, bytes});
+        matrix.strip_bytes += 2 * bytes;
+    };
+    for (size_t index = 0; index < matrix.segments.size(); ++index) {
+        Segment& segment = matrix.segments[index];
+        if (outline.opens_group(index)) add(segment.header, matrix.header_bytes());
+        for (const int end = block + segment.blocks; block < end; ++block)
+            add(matrix.blocks[block], segment.bits * matrix.plane_bytes());
+    }
+}
+
+// Gives each piece its place, and returns the size of all the banks of one half.
+size_t place_pieces(const std::vector<Bank>& banks, int strips) {
+    size_t end = 0;
+    for (const Bank& bank : banks) {
         size_t stride = 0;
         for (const Piece& piece : bank) stride += piece.bytes;
-        size_t offset = matrix.half_distance + kBankGap;
-        matrix.half_distance = offset + stride * matrix.strips();
-        matrix.strip_bytes += 2 * stride;
-        require(matrix.strip_bytes * matrix.strips() <= UINT32_MAX,
-                "a quantised matrix must be smaller than 4 GiB");
+        size_t offset = end + kBankGap;
+        end = offset + stride * strips;
+        require(end <= UINT32_MAX, "a quantised matrix must be smaller than 4 GiB");
         for (const Piece& piece : bank) {
             *piece.place = {uint32_t(offset), uint32_t(stride)};
             offset += piece.bytes;
         }
     }
-    for (size_t index = 0; index < segments.size(); ++index) {
-        if (!opens_group(index)) segments[index].header = segments[index - 1].header;
-    }
+    return end;
 }
 
-void allocate_strips(Runtime& runtime, Matrix& matrix, InputLayout layout,
-                     const std::vector<int>& segment_groups) {
-    if (is_in_order(layout)) layout.sources = {};
-    matrix.layout = runtime.share_layout(std::move(layout));
-    place_blocks(matrix, segment_groups, runtime.kernels.banks());
-    matrix.data = runtime.arena.take(2 * matrix.half_distance);
+// Gives these matrices one piece of memory, whose banks hold a strip of each in turn.
+void allocate_strips(Runtime& runtime, std::vector<Outline>& outlines) {
+    std::vector<Bank> banks(runtime.kernels.banks());
+    for (Outline& outline : outlines) {
+        if (is_in_order(outline.layout)) outline.layout.sources = {};
+        outline.matrix.layout = runtime.share_layout(std::move(outline.layout));
+        deal(outline, banks);
+    }
+    const size_t half_distance = place_pieces(banks, outlines[0].matrix.strips());
+    const Memory data = runtime.arena.take(2 * half_distance);
+    for (Outline& outline : outlines) {
+        outline.matrix.data = data;
+        outline.matrix.half_distance = half_distance;
+        std::vector<Segment>& segments = outline.matrix.segments;
+        for (size_t index = 0; index < segments.size(); ++index) {
+            if (!outline.opens_group(index)) segments[index].header = segments[index - 1].header;
+        }
+    }
 }
 
 // The start of a header or a block, in the half of a strip that holds this output.
@@ -218,15 +243,11 @@ void round_group(const T* values, int count, int lane, const Matrix& matrix, uin
         std::memcpy(target + plane * matrix.plane_bytes(), codes + 4 * plane, 4);
 }
 
-}  // namespace
-
-Matrix pack_quantized(Runtime& runtime, const QuantizedSource& source, int outputs) {
-    Matrix matrix = sized(runtime, Storage::kQuantized, outputs, source.positions);
-    require(outputs <= source.columns, "there are fewer columns than outputs");
-    matrix.symmetric = !source.zeros;
-    InputLayout layout;
-    std::vector<int64_t> offsets;
-    std::vector<int> segment_groups;
+Outline outline_of(const Runtime& runtime, const QuantizedSource& source) {
+    Outline outline;
+    outline.matrix = sized(runtime, Storage::kQuantized, source.outputs, source.positions);
+    require(source.outputs <= source.columns, "there are fewer columns than outputs");
+    outline.matrix.symmetric = !source.zeros;
     int position = 0;
     for (int group = 0; group < source.groups; ++group) {
         const int bits = source.group_bits[group], size = source.group_sizes[group];
@@ -239,29 +260,50 @@ Matrix pack_quantized(Runtime& runtime, const QuantizedSource& source, int outpu
             require(offset >= 0 && offset <= int64_t(source.word_rows) * 32 - bits,
                     "a code lies outside the words");
             require(input >= 0 && input < source.positions, "an input is out of range");
-            offsets.push_back(offset);
-            layout.sources.push_back(input);
+            outline.offsets.push_back(offset);
+            outline.layout.sources.push_back(input);
         }
-        append_group(matrix, layout, bits, ceil_div(size, kBlock));
-        offsets.resize(layout.sources.size(), -1);
-        segment_groups.resize(matrix.segments.size(), group);
+        append_group(outline.matrix, outline.layout, bits, ceil_div(size, kBlock));
+        outline.offsets.resize(outline.layout.sources.size(), -1);
+        outline.segment_groups.resize(outline.matrix.segments.size(), group);
     }
     require(position == source.positions, "the groups must add up to the inputs");
-    allocate_strips(runtime, matrix, std::move(layout), segment_groups);
+    return outline;
+}
 
-    runtime.pool.run(ceil_div(outputs, kColumnsPerTask), [&](int task, int) {
-        const int end = std::min(outputs, (task + 1) * kColumnsPerTask);
-        int first_block = 0;
-        for (size_t index = 0; index < matrix.segments.size(); ++index) {
-            const Segment& segment = matrix.segments[index];
-            for (int column = task * kColumnsPerTask; column < end; column += kColumns) {
-                pack_segment(source, offsets.data(), segment_groups[index], segment, first_block,
-                             column, matrix);
-            }
-            first_block += segment.blocks;
+// Packs every segment for the outputs [first, end).
+void pack_columns(const QuantizedSource& source, const Outline& outline, int first, int end) {
+    const Matrix& matrix = outline.matrix;
+    int first_block = 0;
+    for (size_t index = 0; index < matrix.segments.size(); ++index) {
+        const Segment& segment = matrix.segments[index];
+        for (int column = first; column < end; column += kColumns) {
+            pack_segment(source, outline.offsets.data(), outline.segment_groups[index], segment,
+                         first_block, column, matrix);
         }
+        first_block += segment.blocks;
+    }
+}
+
+}  // namespace
+
+std::vector<Matrix> pack_quantized(Runtime& runtime, const std::vector<QuantizedSource>& sources) {
+    require(!sources.empty(), "there is no matrix to pack");
+    const int outputs = sources[0].outputs;
+    std::vector<Outline> outlines;
+    for (const QuantizedSource& source : sources) {
+        require(source.outputs == outputs, "matrices that lie together need equally many outputs");
+        outlines.push_back(outline_of(runtime, source));
+    }
+    allocate_strips(runtime, outlines);
+    runtime.pool.run(ceil_div(outputs, kColumnsPerTask), [&](int task, int) {
+        const int first = task * kColumnsPerTask, end = std::min(outputs, first + kColumnsPerTask);
+        for (size_t index = 0; index < sources.size(); ++index)
+            pack_columns(sources[index], outlines[index], first, end);
     });
-    return matrix;
+    std::vector<Matrix> matrices;
+    for (Outline& outline : outlines) matrices.push_back(std::move(outline.matrix));
+    return matrices;
 }
 
 Matrix pack_floats(Runtime& runtime, const FloatSource& source) {
@@ -288,17 +330,19 @@ Matrix pack_floats(Runtime& runtime, const FloatSource& source) {
 }
 
 Matrix pack_floats_as_int8(Runtime& runtime, const FloatSource& source) {
-    Matrix matrix = sized(runtime, Storage::kQuantized, source.outputs, source.inputs);
+    std::vector<Outline> outlines(1);
+    Outline& outline = outlines[0];
+    outline.matrix = sized(runtime, Storage::kQuantized, source.outputs, source.inputs);
     const int blocks = ceil_div(source.inputs, kBlock);
-    InputLayout layout;
-    for (int first = 0; first < source.inputs; first += kBlock) {
-        for (int input = first; input < std::min(first + kBlock, source.inputs); ++input)
-            layout.sources.push_back(input);
-        append_group(matrix, layout, 8, 1);
+    for (int block = 0; block < blocks; ++block) {
+        const int end = std::min((block + 1) * kBlock, source.inputs);
+        for (int input = block * kBlock; input < end; ++input)
+            outline.layout.sources.push_back(input);
+        append_group(outline.matrix, outline.layout, 8, 1);
+        outline.segment_groups.push_back(block);
     }
-    std::vector<int> segment_groups(blocks);
-    std::iota(segment_groups.begin(), segment_groups.end(), 0);
-    allocate_strips(runtime, matrix, std::move(layout), segment_groups);
+    allocate_strips(runtime, outlines);
+    Matrix matrix = std::move(outline.matrix);
     const int width = matrix.strip_width;
     with_values(source, [&](const auto* values) {
         runtime.pool.run(matrix.strips(), [&](int strip, int) {

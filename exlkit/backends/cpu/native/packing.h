@@ -9,6 +9,7 @@ namespace exlkit {
 // inputs sorted by group.
 struct QuantizedSource {
     int word_rows, columns, groups, positions;
+    int outputs;                 // the columns from here on are padding, and are dropped
     const uint32_t* words;       // [word_rows][columns]
     const int64_t* offsets;      // [positions]: first bit of the code in its column
     const int32_t* inputs;       // [positions]
@@ -24,8 +25,8 @@ struct FloatSource {
     const void* values;  // [outputs][inputs]
 };
 
-// Columns from `outputs` on are padding, and are dropped.
-Matrix pack_quantized(Runtime&, const QuantizedSource&, int outputs);
+// Several sources need the same number of outputs. Their strips then lie in memory in turn.
+std::vector<Matrix> pack_quantized(Runtime&, const std::vector<QuantizedSource>&);
 Matrix pack_floats(Runtime&, const FloatSource&);
 // Rounds to 8 bits in groups of 32.
 Matrix pack_floats_as_int8(Runtime&, const FloatSource&);
