@@ -114,11 +114,20 @@ class MatrixLoader:
         permutation of the widest row in the layer.
         """
         down, order = self._load_in_group_order(mlp.down)
-        up = self._read(mlp.up).with_outputs_in(order)
+
+        def read(projection: Projection) -> _Linear:
+            return self._read(projection).with_outputs_in(order)
+
         if mlp.gate is None:
-            return None, self._pack(up), down
-        gate = self._read(mlp.gate).with_outputs_in(order)
-        return *self._pack_gated(gate, up), down
+            return None, self._pack(read(mlp.up)), down
+        if self._is_float(mlp.gate) or self._is_float(mlp.up):
+            return self._pack(read(mlp.gate)), self._pack(read(mlp.up)), down
+        # A gated product reads each strip of the up projection before the gate's.
+        up, gate = self._pack_in_turn([read(mlp.up), read(mlp.gate)])
+        return gate, up, down
+
+    def _is_float(self, projection: Projection) -> bool:
+        return self._weights.linears[projection.name].format == "float"
 
     def _load_in_group_order(
         self, projection: Projection
@@ -141,17 +150,15 @@ class MatrixLoader:
         self._add_updates(matrix, linear)
         return matrix
 
-    def _pack_gated(self, gate: _Linear, up: _Linear) -> tuple[Matrix, Matrix]:
-        if not (
-            isinstance(gate.weight, QuantizedWeight) and isinstance(up.weight, QuantizedWeight)
-        ):
-            return self._pack(gate), self._pack(up)
-        # A gated product reads each strip of the up projection before the gate's.
-        weights = [(up.weight, up.bias), (gate.weight, gate.bias)]
-        up_matrix, gate_matrix = pack_in_turn(self._runtime, weights)
-        self._add_updates(gate_matrix, gate)
-        self._add_updates(up_matrix, up)
-        return gate_matrix, up_matrix
+    def _pack_in_turn(self, linears: Sequence[_Linear]) -> list[Matrix]:
+        weights = []
+        for linear in linears:
+            assert isinstance(linear.weight, QuantizedWeight)
+            weights.append((linear.weight, linear.bias))
+        matrices = pack_in_turn(self._runtime, weights)
+        for matrix, linear in zip(matrices, linears, strict=True):
+            self._add_updates(matrix, linear)
+        return matrices
 
     def _add_updates(self, matrix: Matrix, linear: _Linear) -> None:
         for number, update in linear.updates.items():
