@@ -87,7 +87,10 @@ class Backend(Protocol):
         """The backend's CPU threads, if it has any. The sampler uses them between passes."""
 
     def forward(self, spans: Sequence[Span]) -> NDArray[np.float32]:
-        """Run the spans, and return their wanted logits in order, in a new array."""
+        """Run the spans, and return their wanted logits in order, in a new array.
+
+        No span may attend to a position that another one writes.
+        """
 
     def copy(self, source: int, target: int, count: int) -> None:
         """Copy at least the first `count` positions of one page to another."""

@@ -193,7 +193,7 @@ void Attention::store_all(const AttentionLayer& layer, const Buffers& buffers) {
                       [&](int item) { store(layer, buffers, item % rows, item / rows); });
 }
 
-// Fills `transformed` with a group's queries, which is [token][head][dim].
+// Fills `transformed`, which is [token][head][dim], with a group's queries.
 void Attention::gather_queries(const AttentionLayer& layer, const QueryGroup& group, Rows queries,
                                float* transformed) const {
     const int dim = cache_.head_dim;

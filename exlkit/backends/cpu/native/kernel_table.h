@@ -118,7 +118,8 @@ const KernelTable* avx_vnni_kernels();
 const KernelTable* avx2_kernels();
 const KernelTable* neon_kernels();
 const KernelTable* portable_kernels();
-// The two builds of the first. Either runs on any processor that has the instructions.
+// The two builds that avx512_vnni_kernels chooses from. Either runs on any processor that has the
+// instructions.
 const KernelTable* avx512_vnni_intel_kernels();
 const KernelTable* avx512_vnni_amd_kernels();
 

@@ -282,8 +282,8 @@ void Matmul::run_strips(const KernelTable& kernels, const Product& product, cons
     const int rows = std::min(kBatchRows, product.rows - first_row);
     const int sums_per_strip = rows * kernels.strip_width;
     alignas(kCacheLine) float sums[kBatchRows * kMaxStrip], gate_sums[kBatchRows * kMaxStrip];
-    // With few rows the sums of many strips fit at once. But a gate's strips alternate in memory
-    // with the other matrix's, and are read in that order.
+    // With few rows the sums of many strips fit at once. But a quantised gate's strips alternate
+    // in memory with the other matrix's, and are read in that order.
     const int step = product.gate ? 1 : kBatchRows / rows;
     for (int first = first_strip; first < end_strip; first += step) {
         const int strips = std::min(step, end_strip - first);

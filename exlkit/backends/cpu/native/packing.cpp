@@ -103,6 +103,7 @@ size_t place_pieces(const std::vector<Bank>& banks, int strips) {
         for (const Piece& piece : bank) stride += piece.bytes;
         size_t offset = end + kBankGap;
         end = offset + stride * strips;
+        // This is one half, so any two matrices within the stated limit fit.
         require(end <= UINT32_MAX, "a quantised matrix must be smaller than 4 GiB");
         for (const Piece& piece : bank) {
             *piece.place = {uint32_t(offset), uint32_t(stride)};

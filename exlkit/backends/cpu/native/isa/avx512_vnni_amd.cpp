@@ -1,4 +1,4 @@
-// AVX-512 VNNI, tuned for Zen 4 and Zen 5.
+// AVX-512 VNNI, for AMD's processors. The constants were chosen on Zen 5.
 #include "x86.h"
 
 #ifdef EXLKIT_X86

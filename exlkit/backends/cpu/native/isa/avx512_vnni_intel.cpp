@@ -1,4 +1,4 @@
-// AVX-512 VNNI, tuned for Xeons.
+// AVX-512 VNNI, for Intel's processors. The constants were chosen on Sapphire Rapids.
 #include "x86.h"
 
 #ifdef EXLKIT_X86

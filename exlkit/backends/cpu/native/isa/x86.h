@@ -99,7 +99,7 @@ inline X86Features x86_features() {
 namespace {
 
 // Zen 5 reads fastest from two places at once, Xeons since Sapphire Rapids from eight, and Skylake
-// and Zen 3 from four.
+// and Zen 3 from four. Zen 4 has been timed only with two.
 inline int banks() {
     static const X86Features features = x86_features();
     const bool is_zen_4_or_later = !features.is_intel && features.avx512_vnni;
