@@ -20,9 +20,9 @@ _CACHE_LINE = 64
 
 
 def measure_bandwidth(threads: int | None, size: int = _BUFFER_BYTES) -> float:
-    """Return the bytes a second of a plain read by all threads, in the best of six ways.
+    """Return the bytes a second of a plain read by all threads, in the best of eight ways.
 
-    A thread reads from 1, 4 or 8 places at a time, with prefetches or without.
+    A thread reads from 1, 2, 4 or 8 places at a time, with prefetches or without.
     """
     return max(start_runtime(threads).measure_bandwidth(_buffer(size)))
 

@@ -59,7 +59,7 @@ class Runtime:
     def multiply(self, matrix: Matrix, rows: NDArray[np.float32], /) -> NDArray[np.float32]:
         """Return rows @ matrix.T + bias."""
     def measure_bandwidth(self, buffer: NDArray[np.uint8], /) -> list[float]:
-        """Return the bytes a second of each of six ways for all threads to read a buffer."""
+        """Return the bytes a second of each of eight ways for the threads to read a buffer."""
     def start_trace(self) -> None:
         """Start to record the stages of work that programs give the threads."""
     def stop_trace(self) -> list[tuple[str, int, int]]:

@@ -98,7 +98,7 @@ struct KernelTable {
     // may read to the end of the last block, which must be padded with -infinity.
     int (*select_logits)(const float* logits, int count, float floor, int first_id, int* ids);
 
-    // The plainest read of memory, as the yardstick for decode speed. It reads 1, 4 or 8 places
+    // The plainest read of memory, as the yardstick for decode speed. It reads 1, 2, 4 or 8 places
     // side by side, which must be whole cache lines.
     uint32_t (*read_through)(const uint8_t* data, size_t size, int places, bool prefetches);
 };

@@ -66,7 +66,7 @@ std::vector<double> Runtime::measure_bandwidth(const uint8_t* buffer, size_t siz
     const int pieces = int(size / kPiece);
     std::atomic<uint32_t> seen{0};
     std::vector<double> rates;
-    for (const int places : {1, 4, 8}) {
+    for (const int places : {1, 2, 4, 8}) {
         for (const bool prefetches : {false, true}) {
             const auto start = std::chrono::steady_clock::now();
             pool.run(pieces, [&](int piece, int) {

@@ -82,7 +82,7 @@ public:
     void start_trace() { is_tracing_ = true; }
     std::vector<Stage> stop_trace();
 
-    // Bytes a second, for six reads of a buffer by all threads: from 1, 4 and 8 places at a
+    // Bytes a second, for eight reads of a buffer by all threads: from 1, 2, 4 and 8 places at a
     // time, each without prefetches and with them. Which is the fastest depends on the processor.
     std::vector<double> measure_bandwidth(const uint8_t* buffer, size_t size);
 

@@ -54,6 +54,7 @@ EXLKIT_INLINE Bytes read_places(const uint8_t* data, size_t size, bool prefetche
 uint32_t read_through(const uint8_t* data, size_t size, int places, bool prefetches) {
     const Bytes seen = places == 8   ? read_places<8>(data, size, prefetches)
                        : places == 4 ? read_places<4>(data, size, prefetches)
+                       : places == 2 ? read_places<2>(data, size, prefetches)
                                      : read_places<1>(data, size, prefetches);
     uint32_t words[kLanes], result = 0;
     std::memcpy(words, &seen, sizeof words);
