@@ -61,7 +61,8 @@ bench: $(VENV)/.installed
 
 sanitize: sanitized-build
 	$(SANITIZED_PYTHON) -m pytest -q --capture=sys -o pythonpath="$(CURDIR)/tests" \
-		$(CURDIR)/tests/backends/test_kernels.py $(CURDIR)/tests/generation/test_native_sampler.py
+		$(CURDIR)/tests/backends/test_kernels.py $(CURDIR)/tests/backends/test_attention_kernels.py \
+		$(CURDIR)/tests/generation/test_native_sampler.py
 
 fuzz: sanitized-build
 	$(SANITIZED_PYTHON) $(CURDIR)/tests/fuzz.py $(ARGS)

@@ -1,5 +1,5 @@
 // Kernels against the portable ones, for processors that can only be emulated, with no Python.
-// tests/backends/test_kernels.py holds the portable ones against NumPy.
+// The tests in tests/backends hold the portable ones against NumPy.
 //
 //   check_kernels NAME...    fails unless these are the first instruction sets on offer, in order
 #include <chrono>
