@@ -95,8 +95,18 @@ def test_make_run_installs_that_compiler_where_the_driver_lists_a_gpu(tmp_path):
     command = ["make", "--dry-run", "run", f"VENV={tmp_path / 'venv'}"]
     steps = subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
     assert steps.index('["cuda"]') < steps.index("exlkit generate")
+
+
+def test_the_extra_and_the_advice_name_every_part_of_the_compiler(system_home):
+    """A part that is left out is not pinned, and nvcc 13.0 cannot assemble NVVM 13.5's output."""
+    parts = "cuda-toolkit[cccl,crt,curand,nvcc,nvvm]"
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    assert "cuda-toolkit[cccl,curand,nvcc]" in " ".join(project["optional-dependencies"]["cuda"])
+    assert parts in " ".join(project["optional-dependencies"]["cuda"])
+    with (
+        pytest.raises(BackendError, match=re.escape(f'pip install "{parts}==14.0.*"')),
+        prepared_builder(torch_with((8, 6), cuda="14.0")),
+    ):
+        pass
 
 
 @pytest.mark.parametrize(
@@ -138,11 +148,6 @@ def test_a_missing_compiler_is_explained(system_home, pypi_home):
     with (
         pytest.raises(BackendError, match=r"no nvcc for CUDA 12.*nvcc 11\.8 in.*12\.6.*CUDA_HOME"),
         prepared_builder(torch_with((8, 6), cuda="12.6")),
-    ):
-        pass
-    with (
-        pytest.raises(BackendError, match=r'pip install "cuda-toolkit\[.*nvcc\]==14\.0\.\*"'),
-        prepared_builder(torch_with((8, 6), cuda="14.0")),
     ):
         pass
 

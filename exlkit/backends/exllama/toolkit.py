@@ -16,7 +16,8 @@ from exlkit.util.errors import BackendError
 # NVIDIA's packages for earlier releases of CUDA hold no nvcc.
 _FIRST_MAJOR_ON_PYPI = 13
 # The parts of NVIDIA's `cuda-toolkit` package that the build needs and torch does not install.
-_PYPI_PARTS = "cccl,curand,nvcc"
+# Unless crt and nvvm are named, pip takes their newest releases, whose output nvcc cannot assemble.
+_PYPI_PARTS = "cccl,crt,curand,nvcc,nvvm"
 
 
 @dataclass(frozen=True, slots=True)
