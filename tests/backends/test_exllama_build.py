@@ -42,6 +42,8 @@ def write_nvcc(home, version):
     nvcc.parent.mkdir(parents=True, exist_ok=True)
     nvcc.write_text(f"#!/bin/sh\necho 'Cuda compilation tools, release {version}, V{version}.1'\n")
     nvcc.chmod(0o755)
+    (home / "include").mkdir()
+    (home / "include/cuda_runtime.h").touch()
     return home
 
 
@@ -60,7 +62,6 @@ def pypi_home(tmp_path, monkeypatch):
     """NVIDIA's packages for CUDA 13.2, laid out as pip installs them."""
     site = tmp_path / "site-packages"
     home = write_nvcc(site / "nvidia/cu13", "13.2")
-    (home / "include").mkdir()
     (home / "lib").mkdir()
     record = site / "nvidia_cuda_nvcc-13.2.86.dist-info/RECORD"
     record.parent.mkdir()
@@ -127,6 +128,14 @@ def test_the_toolkit_that_matches_torch_is_chosen(
         monkeypatch.setenv("CUDA_HOME", str(system_home))
     with prepared_builder(torch_with((8, 6))):
         assert compiler_in_use() == (system_home if uses_system else pypi_home) / "bin/nvcc"
+
+
+def test_a_link_to_nvcc_is_not_taken_for_a_toolkit(system_home, pypi_home):
+    """With /usr/local/bin/nvcc on the path, torch believes that the toolkit is /usr/local."""
+    write_nvcc(system_home, "13.2")
+    shutil.rmtree(system_home / "include")
+    with prepared_builder(torch_with((8, 6))):
+        assert compiler_in_use() == pypi_home / "bin/nvcc"
 
 
 def test_ninja_is_the_same_whether_or_not_the_environment_is_active(

@@ -114,7 +114,7 @@ def _advice(error: Exception, detail: str, torch: Any, build_folder: Path | None
         return "The compiler was killed, most likely for lack of memory. Set MAX_JOBS=2 and retry."
     if re.search(r"(cuda|cublas|curand|cusparse|cusolver|nv/)\S*: No such file", detail):
         return (
-            "The CUDA toolkit lacks a header. Install the whole toolkit, or unset CUDA_HOME and, "
+            "The CUDA toolkit lacks a header. Set CUDA_HOME to a whole toolkit, or unset it and, "
             f"in exlkit's folder, run: pip install {INSTALL}"
         )
     advice = (

@@ -28,6 +28,11 @@ class Toolkit:
     version: tuple[int, int]
     is_from_pypi: bool
 
+    @property
+    def has_headers(self) -> bool:
+        """They are missing where `bin/nvcc` is only a link, or a script that calls the real one."""
+        return (self.home / "include/cuda_runtime.h").exists()
+
     def __str__(self) -> str:
         return f"nvcc {self.version[0]}.{self.version[1]} in {self.home}"
 
@@ -36,7 +41,8 @@ def find_toolkit(torch: Any, system_home: str | None) -> Toolkit:
     """Return the toolkit to build with. `system_home` is the one that torch found, if any.
 
     The compiler must have the major version of torch's CUDA. Of two that do, the one that the user
-    named in `CUDA_HOME` wins, then the one with torch's minor version, and then the system's.
+    named in `CUDA_HOME` wins, then the one with headers, then the one with torch's minor version,
+    and then the system's.
     """
     major, minor = (int(number) for number in torch.version.cuda.split(".")[:2])
     candidates = [
@@ -49,8 +55,7 @@ def find_toolkit(torch: Any, system_home: str | None) -> Toolkit:
         raise BackendError(_no_toolkit_message(torch, found))
     if os.environ.get("CUDA_HOME"):
         return matching[0]
-    exact = [toolkit for toolkit in matching if toolkit.version[1] == minor]
-    return exact[0] if exact else matching[0]
+    return max(matching, key=lambda toolkit: (toolkit.has_headers, toolkit.version[1] == minor))
 
 
 def home_for_builder(toolkit: Toolkit, build_folder: Path) -> Path:
