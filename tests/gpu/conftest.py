@@ -46,7 +46,11 @@ def use_attention(devices, monkeypatch):
     """Returns a function that leaves the named attention the best that the next load can find."""
     from exllamav2 import attn
 
+    from exlkit.backends.exllama.attention import _find_varlen_kernel
+
     def use(name):
+        if name == "torch paged attention" and _find_varlen_kernel() is None:
+            pytest.skip(f"not run: torch {torch.__version__} has no paged attention")
         if name == "flash-attn" and devices != "real":
             standin.offer_flash_attn(monkeypatch)
         elif name == "flash-attn" and not attn.has_flash_attn_with_paged:
