@@ -182,6 +182,19 @@ def run(program, output, rows, adapters=None):
     return program.run(np.asarray(rows, np.float32), spans)
 
 
+def test_matrices_that_differ_only_in_width_do_not_share_their_activations(runtime):
+    """Rounded activations carry a sum that is already multiplied by the width's middle code."""
+    weights = [weight_of(np.random.default_rng(0), [(bits, 64)], 16)[0] for bits in (4, 6)]
+    weights[1] = dataclasses.replace(weights[1], inputs=weights[0].inputs)
+    rows = np.random.default_rng(1).normal(1, 1, (3, 64))
+    program = new_program(runtime)
+    source, *outputs = (program.add_buffer(width) for width in (64, 16, 16))
+    matrices = [pack(runtime, weight) for weight in weights]
+    program.add_linear(source, list(zip(matrices, outputs, strict=True)))
+    for weight, output in zip(weights, outputs, strict=True):
+        assert relative_error(run(program, output, rows), rows @ weight.decode().T) < 0.012
+
+
 @pytest.mark.parametrize("centered", [False, True])
 @pytest.mark.parametrize("gains", [45, 90])
 def test_norms(runtime, centered, gains):

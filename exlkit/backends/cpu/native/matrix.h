@@ -36,17 +36,21 @@ constexpr int kBatchRows = 32;
 
 enum class Storage { kFloat, kHalf, kBFloat, kQuantized };
 
-// The order in which a quantised matrix wants its inputs. Matrices with equal layouts share one
-// quantisation of the activations.
+// The zero point of every group of a symmetric matrix.
+constexpr int middle_code(int bits) { return 1 << (bits - 1); }
+
+// How a quantised matrix wants its inputs: their order, and their segments. Matrices with equal
+// layouts share one quantisation of the activations.
 struct InputLayout {
     std::vector<int32_t> sources;       // the input at each position; empty if they are in order
     std::vector<int32_t> padding;       // the positions that only fill up a block, and hold 0
     std::vector<int32_t> segment_ends;  // in blocks
+    std::vector<int32_t> middle_codes;  // of each segment's width
 
     int blocks() const { return segment_ends.back(); }
     bool operator<(const InputLayout& other) const {
-        return std::tie(segment_ends, padding, sources) <
-               std::tie(other.segment_ends, other.padding, other.sources);
+        return std::tie(segment_ends, middle_codes, padding, sources) <
+               std::tie(other.segment_ends, other.middle_codes, other.padding, other.sources);
     }
 };
 
@@ -109,7 +113,9 @@ struct ActivationBlock {
     float scale;       // unit * multiple, stored so that wide_dots.h need not compute it
     int32_t multiple;  // from 1 to kMaxMultiple, in each of the two int16
     float unit;
-    float sum;  // of the rounded values of the whole segment; only its first block holds this
+    // The sum of the whole segment's rounded values, times minus the middle code. Adding it to a
+    // dot product centres the codes on that. Only a segment's first block holds it.
+    float centering;
 };
 
 // A second int8 pass over what rounding left of a block with an outlier in it.

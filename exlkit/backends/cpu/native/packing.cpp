@@ -44,6 +44,7 @@ void append_group(Matrix& matrix, InputLayout& layout, int bits, int blocks) {
         ++matrix.runs.back().end_segment;
         matrix.segments.push_back(segment);
         layout.segment_ends.push_back(first_block + segment.blocks);
+        layout.middle_codes.push_back(middle_code(bits));
     }
     for (size_t position = layout.sources.size(); position % kBlock != 0; ++position) {
         layout.padding.push_back(int32_t(position));

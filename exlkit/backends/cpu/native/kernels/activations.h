@@ -28,7 +28,7 @@ EXLKIT_INLINE Floats round_to_int8(const float* values, int count, float peak, i
     return sum;
 }
 
-// Fills all of a block but its sum, and returns lanes that add up to the rounded values' sum.
+// Fills all of a block but its centering, and returns lanes that add up to the rounded values' sum.
 EXLKIT_INLINE Floats round_block(const float* values, float peak, float segment_peak,
                                  ActivationBlock& block) {
     const float step = segment_peak / kMaxMultiple;
@@ -56,14 +56,14 @@ EXLKIT_INLINE float rough_median(const float* values, int count) {
     return reinterpret<float>(median | ((1 << kIgnoredBits) - 1));
 }
 
-EXLKIT_INLINE void round_residue(const float* values, const ActivationBlock& rounded,
+EXLKIT_INLINE void round_residue(const float* values, const ActivationBlock& rounded, float middle,
                                  ActivationBlock& residue) {
     float left[kBlock];
     for (int i = 0; i < kBlock; i += kLanes) {
         store(left + i, mul_add(load(rounded.codes + i), splat(-rounded.scale), load(values + i)));
     }
     const float peak = peak_of(left, kBlock);
-    residue.sum = sum_lanes(round_block(left, peak, peak, residue));
+    residue.centering = -middle * sum_lanes(round_block(left, peak, peak, residue));
 }
 
 // Copies the values at `count` indices, which are whole blocks. Memory accesses limit this, so a
@@ -105,6 +105,7 @@ void quantize_row(const InputLayout& layout, const float* input, const Activatio
     int residue_count = 0, first = 0;
     for (int segment = 0; first < blocks; ++segment) {
         const int end = layout.segment_ends[segment];
+        const float middle = float(layout.middle_codes[segment]);
         const float segment_peak = *std::max_element(peaks + first, peaks + end);
         Floats sum = splat(0);
         for (int block = first; block < end; ++block) {
@@ -113,12 +114,12 @@ void quantize_row(const InputLayout& layout, const float* input, const Activatio
                 add(sum, round_block(values, peaks[block], segment_peak, rounded[block * stride]));
             if (peaks[block] > outlier) {
                 Residue& residue = residues[residue_count++];
-                round_residue(values, rounded[block * stride], residue.values);
+                round_residue(values, rounded[block * stride], middle, residue.values);
                 residue.segment = segment;
                 residue.block = block;
             }
         }
-        rounded[first * stride].sum = sum_lanes(sum);
+        rounded[first * stride].centering = -middle * sum_lanes(sum);
         first = end;
     }
     batch.residue_counts[row] = residue_count;

@@ -132,22 +132,25 @@ struct UnpackingCursor {
     EXLKIT_INLINE UnpackingCodes<Bits> next() { return {from.next(), to.next()}; }
 };
 
-// For both halves of a strip, weight = scale * (unpacked code + offset).
+// For both halves of a strip, weight = scale * (unpacked code - zero * middle code).
 struct Header {
-    Floats scale[2], offset[2];
+    Floats scale[2], zero[2];
+    bool is_centered;  // every zero is known to be 1
 };
 
 template <int Bits>
 EXLKIT_INLINE Header read_header(const Strip& strip, const Segment& segment) {
+    constexpr float kMiddle = middle_code(Bits);
     const Halves stored = strip.at(segment.header);
     Header header;
+    header.is_centered = strip.symmetric && kCodeBias<Bits> == 0;
     EXLKIT_UNROLL
     for (int half = 0; half < 2; ++half) {
         fetch_ahead_in_bank(stored[half]);
         const uint8_t* zeros = stored[half] + kLanes * sizeof(Half);
-        const Floats zero = strip.symmetric ? splat(1 << (Bits - 1)) : load(zeros);
+        const Floats zero = strip.symmetric ? splat(kMiddle) : load(zeros);
         header.scale[half] = load(reinterpret_cast<const Half*>(stored[half]));
-        header.offset[half] = subtract(splat(kCodeBias<Bits>), zero);
+        header.zero[half] = mul(subtract(zero, splat(kCodeBias<Bits>)), splat(1 / kMiddle));
     }
     return header;
 }

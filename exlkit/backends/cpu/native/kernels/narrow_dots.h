@@ -27,6 +27,8 @@ struct NarrowDots {
     Partial partials[Digits][2];
     Totals totals[2];
 
+    EXLKIT_INLINE void start(const ActivationBlock&) { totals[0] = totals[1] = Totals{}; }
+
     template <int Quad, int Digit>
     EXLKIT_INLINE void add_quad(const Bytes (&codes)[2], const ActivationBlock& x) {
         // Zen 3 spreads two products and two additions over its pipes better than one of each.
@@ -50,9 +52,11 @@ struct NarrowDots {
         }
     }
 
-    EXLKIT_INLINE Floats result(int half, Floats offset, const ActivationBlock& first) const {
+    template <bool Centered>
+    EXLKIT_INLINE Floats result(int half, Floats zero, const ActivationBlock& first) const {
         const Floats total = to_floats(Ints(totals[half]));
-        return mul_add(total, splat(first.unit), mul(offset, splat(first.sum)));
+        const Floats centering = splat(first.centering);
+        return mul_add(total, splat(first.unit), Centered ? centering : mul(zero, centering));
     }
 };
 

@@ -2,9 +2,10 @@
 //
 // For each output and row, every instruction set computes
 //
-//   sum += scale * (-zero * (sum of the activations) + sum over blocks of x.scale * dot(codes, x))
+//   sum += scale * (zero * x.centering + sum over blocks of x.scale * dot(codes, x))
 //
-// where the dot product is an exact integer, which wide_dots.h or narrow_dots.h computes.
+// where the dot product is an exact integer, which wide_dots.h or narrow_dots.h computes. The
+// zero point is in middle codes. In a symmetric matrix it is 1, and costs no arithmetic.
 #pragma once
 
 namespace exlkit {
@@ -33,27 +34,40 @@ EXLKIT_INLINE void add_block(Dots (&dots)[Height], Codes codes, const Activation
     (add_step<Step>(dots, codes, x), ...);
 }
 
+// Scales a segment's finished dot products, and adds them to the sums of a tile.
+template <bool Centered, class Dots, int Height>
+EXLKIT_INLINE void add_results(const Dots (&dots)[Height], const Header& header,
+                               const ActivationBlock* x, float* sums) {
+    EXLKIT_UNROLL
+    for (int row = 0; row < Height; ++row) {
+        const Floats unscaled[2] = {dots[row].template result<Centered>(0, header.zero[0], x[row]),
+                                    dots[row].template result<Centered>(1, header.zero[1], x[row])};
+        EXLKIT_UNROLL
+        for (int half = 0; half < 2; ++half) {
+            float* sum = sums + row * kStrip + half * kLanes;
+            store(sum, mul_add(unscaled[half], header.scale[half], load(sum)));
+        }
+    }
+}
+
 // Adds a segment's products to the sums of a tile. `x` is [block][stride rows].
 template <class Dots, int Height, class Cursor>
 EXLKIT_INLINE void add_tile(Cursor codes, int blocks, const Header& header,
                             const ActivationBlock* x, size_t stride, float* sums) {
     using Steps = std::make_integer_sequence<int, kQuadsPerBlock * Dots::kDigits>;
     Dots dots[Height] = {};
+    EXLKIT_UNROLL
+    for (int row = 0; row < Height; ++row) dots[row].start(x[row]);
     const ActivationBlock* block = x;
     do {
         add_block(dots, codes.next(), block, Steps());
         block += stride;
     } while (--blocks > 0);
     hold_back_loads();
-    EXLKIT_UNROLL
-    for (int row = 0; row < Height; ++row) {
-        const Floats unscaled[2] = {dots[row].result(0, header.offset[0], x[row]),
-                                    dots[row].result(1, header.offset[1], x[row])};
-        EXLKIT_UNROLL
-        for (int half = 0; half < 2; ++half) {
-            float* sum = sums + row * kStrip + half * kLanes;
-            store(sum, mul_add(unscaled[half], header.scale[half], load(sum)));
-        }
+    if (header.is_centered) {
+        add_results<true>(dots, header, x, sums);
+    } else {
+        add_results<false>(dots, header, x, sums);
     }
 }
 

@@ -5,13 +5,18 @@
 namespace exlkit {
 namespace {
 
-// The dot products of one row with both halves of a strip, held in registers. It starts zeroed.
+// The dot products of one row with both halves of a strip, held in registers.
 struct WideDots {
     // The number of parts in which a code is multiplied.
     static constexpr int kDigits = 1;
 
     Partial partials[2];
     Floats totals[2];
+
+    // Begins a segment, whose first block this is.
+    EXLKIT_INLINE void start(const ActivationBlock& first) {
+        totals[0] = totals[1] = splat(first.centering);
+    }
 
     // Adds a quad of the block `x`. Each digit's quads must come in order.
     template <int Quad, int Digit>
@@ -33,9 +38,12 @@ struct WideDots {
         }
     }
 
-    // The sum over the segment of (code + offset) * activation. `first` is its first block.
-    EXLKIT_INLINE Floats result(int half, Floats offset, const ActivationBlock& first) const {
-        return mul_add(offset, splat(first.sum), totals[half]);
+    // The sum over the segment of (code - zero * middle code) * activation, where `first` is its
+    // first block. Centered promises that `zero` is 1.
+    template <bool Centered>
+    EXLKIT_INLINE Floats result(int half, Floats zero, const ActivationBlock& first) const {
+        if constexpr (Centered) return totals[half];
+        return mul_add(subtract(zero, splat(1)), splat(first.centering), totals[half]);
     }
 };
 
