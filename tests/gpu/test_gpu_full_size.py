@@ -63,7 +63,7 @@ def test_a_model_runs_on_a_gpu_that_has_only_the_planned_memory(folder, load, de
     from exlkit.backends.exllama.backend import RESERVE_BYTES
 
     context, streams = (8192, 32) if devices == "real" else (512, 2)
-    settings = {"context": context, "gpu_split": [1000]}
+    settings = {"context": context, "gpu_split": [1000]}  # the first GPU alone, with all it has
     (share,) = exlkit.inspect(folder, **settings).gpu_plan
     torch.cuda.empty_cache()
     spare = torch.cuda.mem_get_info(0)[0] - share.total_bytes - RESERVE_BYTES
