@@ -6,6 +6,7 @@ architecture lacks, so llama.cpp never has more to compute than exlkit has.
 
 import hashlib
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,7 +29,7 @@ _TYPE_BY_BITS = (
     (7.5, "Q6_K"),
     (12.0, "Q8_0"),
 )
-# The K types need rows of a multiple of 256. Other rows get a type with blocks of 32.
+# The K types need rows of a multiple of 256. llama-quantize gives other rows these types.
 _FALLBACK_TYPES = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q6_K": "Q8_0"}
 # The byte offset of each float16 scale in a block, and its relative size. Q2_K's second scale is
 # that of its offsets, and centres the weights on 0.
@@ -76,6 +77,16 @@ class Twin:
         description = repr((self._tensors, self._metadata())).encode()
         digest = hashlib.sha256(description).hexdigest()[:8]
         return f"{self._architecture}-{self._type_name}-{digest}.gguf"
+
+    @property
+    def layer_types(self) -> str:
+        """The types that the layers' matrices really have, the most used first: "Q4_0+Q2_K"."""
+        candidates = (self._type_name, _FALLBACK_TYPES.get(self._type_name))
+        weights: Counter[str] = Counter()
+        for tensor in self._tensors:
+            if tensor.name.startswith("blk.") and tensor.type_name in candidates:
+                weights[tensor.type_name] += math.prod(tensor.shape)
+        return "+".join(type_name for type_name, _ in weights.most_common())
 
     @property
     def weight_bytes(self) -> int:

@@ -47,15 +47,14 @@ class PeerPool:
         if self._program is None:
             return []
         checkpoint = Checkpoint(folder)
-        type_name = like_type(checkpoint.weights.bits_per_weight)
-        twin = Twin(checkpoint.decoder, type_name)
+        twin = Twin(checkpoint.decoder, like_type(checkpoint.weights.bits_per_weight))
         twin.check_context(max(case.depth + case.timed_tokens for case in self._suite.cases()))
         file = self._work_folder / twin.file_name
         if not file.exists():
             twin.write(file)
         if file not in self._by_twin:
             self._by_twin[file] = [
-                LlamaBench(self._program, flags, file, type_name, twin.weight_bytes)
+                LlamaBench(self._program, flags, file, twin.layer_types, twin.weight_bytes)
                 for flags in self._program.settings_to_try(on_cpu)
             ]
         return self._by_twin[file]

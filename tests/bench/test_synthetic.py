@@ -104,6 +104,20 @@ def test_a_twin_has_the_shapes_and_sane_weights(type_name, tmp_path):
     assert twin.weight_bytes == sum(tensor.n_bytes for tensor in tensors.values())
 
 
+@pytest.mark.parametrize(
+    ("shape", "type_name", "layer_types"),
+    [
+        ("tinyllama-1.1b", "Q2_K", "Q2_K"),
+        ("moe-3.5b", "Q4_0", "Q4_0"),
+        # Only its down projections have rows of a multiple of 256.
+        ("smollm2-135m", "Q2_K", "Q4_0+Q2_K"),
+        ("smollm2-135m", "Q6_K", "Q8_0+Q6_K"),
+    ],
+)
+def test_a_twin_is_named_for_the_types_that_it_has(shape, type_name, layer_types):
+    assert Twin(decoder_of(SHAPES[shape]), type_name).layer_types == layer_types
+
+
 def test_a_twin_may_not_attend_beyond_the_models_window():
     Twin(decoder_of(SHAPES["gemma-3-1b"]), "Q4_0").check_context(4096)
     gemma2 = decoder_of(read_json(ROOT / "tests/data/families/tiny-gemma2-gptq4/config.json"))
