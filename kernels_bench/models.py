@@ -158,7 +158,7 @@ def _measure_group(
             settings: dict[str, Any] = {**variant.settings, "threads": threads}
             peers = pool.open_before_loading(variant.folder, settings)
             model = stack.enter_context(exlkit.load(variant.folder, **settings, progress=progress))
-            peers = pool.open_llama_bench(variant.folder, runs_on_cpu(model)) + peers
+            peers = pool.open_llama_bench(variant.folder, settings, runs_on_cpu(model)) + peers
             subjects.append(_Subject(variant.label, threads, model, Timer(model), peers))
         for subject in subjects:
             subject.timer.warm_up(cases)

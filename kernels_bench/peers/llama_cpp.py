@@ -1,6 +1,7 @@
 """The llama-bench program of llama.cpp or ik_llama.cpp, on a model's twin."""
 
 import json
+import re
 import shlex
 import shutil
 import subprocess
@@ -12,6 +13,9 @@ from kernels_bench.suite import Case
 
 _ATTENTION_FLAGS = {"-fa", "--flash-attn"}
 _GPU_LAYER_FLAGS = {"-ngl", "--n-gpu-layers"}
+_CACHE_FLAGS = {"-ctk", "--cache-type-k", "-ctv", "--cache-type-v"}
+# llama.cpp's cache type for each width below 16 bits. They need heads of a multiple of 32.
+_CACHE_TYPES = {8: "q8_0", 6: "q5_1", 4: "q4_0"}
 # These say what is measured, which the suite decides for both sides.
 _SUITE_FLAGS = {
     *("-m", "--model", "-hf", "-hfr", "--hf-repo", "-o", "--output", "-t", "--threads"),
@@ -28,17 +32,30 @@ class Program:
             raise ExlkitError(f"--llama-bench is {path}, which is not a program that can run.")
         self.executable = executable
         self._flags = _split_flags(flags or "")
+        usage = self.call(["--help"]).stdout
         # Only ik_llama.cpp has -gp, which it offers in the place of -d.
-        self.is_ik = " -gp " in self.call(["--help"]).stdout
+        self.is_ik = " -gp " in usage
+        default = re.search(r"--threads .*default: \{?(\d+)", usage)
+        self._default_threads = int(default[1]) if default else None
 
-    def settings_to_try(self, on_cpu: bool) -> list[list[str]]:
-        """Return the flags of each setting: with flash attention and without, unless one is set."""
+    def settings_to_try(
+        self, *, on_cpu: bool, threads: int, cache_bits: int, head_dim: int
+    ) -> list[list[str]]:
+        """Return the flags of each setting that may be the fastest, given how exlkit runs."""
         flags = list(self._flags)
         if on_cpu and _GPU_LAYER_FLAGS.isdisjoint(flags):
             flags += ["-ngl", "0"]
+        settings = [flags]
         if _ATTENTION_FLAGS.isdisjoint(flags):
-            return [[*flags, "-fa", "1"], [*flags, "-fa", "0"]]
-        return [flags]
+            settings = [[*flags, "-fa", "1"], [*flags, "-fa", "0"]]
+            cache_type = _CACHE_TYPES.get(cache_bits)
+            if cache_type and head_dim % 32 == 0 and _CACHE_FLAGS.isdisjoint(flags):
+                # Quantised values need flash attention.
+                settings.append([*flags, "-fa", "1", "-ctk", cache_type, "-ctv", cache_type])
+        # llama.cpp's default leaves out efficiency cores, for which its other threads would wait.
+        if self._default_threads and self._default_threads < threads:
+            settings += [[*setting, "-t", str(self._default_threads)] for setting in settings]
+        return settings
 
     def call(self, arguments: Sequence[object]) -> subprocess.CompletedProcess[str]:
         command = [self.executable, *map(str, arguments)]
@@ -61,7 +78,8 @@ class LlamaBench:
         self._file = file
 
     def run(self, case: Case, threads: int) -> float:
-        arguments = ["-m", self._file, *self._test_flags(case), "-t", threads, "-r", 1]
+        thread_flags = [] if "-t" in self._flags else ["-t", threads]
+        arguments = ["-m", self._file, *self._test_flags(case), *thread_flags, "-r", 1]
         process = self._program.call([*arguments, "-o", "json", *self._flags])
         try:
             # ik_llama.cpp prints notices before its JSON. A list in a flag gives several rows.

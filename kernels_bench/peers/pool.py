@@ -22,7 +22,7 @@ class PeerPool:
         self._suite = suite
         self._work_folder = work_folder
         self._stack = stack
-        self._by_twin: dict[Path, list[Peer]] = {}
+        self._llama_benches: dict[tuple[Path, tuple[str, ...]], Peer] = {}
         self._program = None
         if suite.llama_bench:
             self._program = Program(suite.llama_bench, suite.llama_bench_flags)
@@ -42,7 +42,9 @@ class PeerPool:
             add(BaseModel(folder, settings, self._suite.cases()))
         return peers
 
-    def open_llama_bench(self, folder: Path, on_cpu: bool) -> list[Peer]:
+    def open_llama_bench(
+        self, folder: Path, settings: Mapping[str, Any], on_cpu: bool
+    ) -> list[Peer]:
         """Return llama-bench at each setting to try, on the model's twin."""
         if self._program is None:
             return []
@@ -52,9 +54,14 @@ class PeerPool:
         file = self._work_folder / twin.file_name
         if not file.exists():
             twin.write(file)
-        if file not in self._by_twin:
-            self._by_twin[file] = [
-                LlamaBench(self._program, flags, file, twin.layer_types, twin.weight_bytes)
-                for flags in self._program.settings_to_try(on_cpu)
-            ]
-        return self._by_twin[file]
+        settings_to_try = self._program.settings_to_try(
+            on_cpu=on_cpu,
+            threads=settings["threads"],
+            cache_bits=settings.get("cache_bits", 16),
+            head_dim=checkpoint.decoder.head_dim,
+        )
+        peers = []
+        for flags in settings_to_try:
+            peer = LlamaBench(self._program, flags, file, twin.layer_types, twin.weight_bytes)
+            peers.append(self._llama_benches.setdefault((file, tuple(flags)), peer))
+        return peers

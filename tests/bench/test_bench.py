@@ -20,10 +20,13 @@ from kernels_bench.timed import Timer
 
 GPTQ_3_BITS = CHECKPOINTS / "tiny-llama-gptq3"
 # Stands in for llama-bench. It logs its arguments, and reports a rate that shows its flags: flash
-# attention doubles decode speed, and halves prompt speed.
+# attention doubles decode speed, and halves prompt speed. A quantised cache triples either. One
+# that is named "hybrid" has a single fast core, and is five times as fast on that alone.
 FAKE_PEER = f"""#!{sys.executable} -IS
 import json, sys
+is_hybrid = sys.argv[0].endswith("hybrid")
 if sys.argv[1] == "--help":
+    print("  -t, --threads <n>    (default: %d)" % (1 if is_hybrid else 1024))
     sys.exit(print("  -gp <pp,tg>" if "ik" in sys.argv[0][-8:] else "  -d, --n-depth <n>"))
 print(*sys.argv[3:], file=open(sys.argv[0] + ".log", "a"))
 flags = dict(zip(sys.argv[1::2], sys.argv[2::2]))
@@ -31,6 +34,10 @@ assert open(flags["-m"], "rb").read(4) == b"GGUF"
 rate = sum(int(flags.get(name, 0)) for name in ("-p", "-n", "-d")) or 1
 if flags["-fa"] == "1":
     rate *= 0.5 if int(flags["-p"]) else 2
+if flags.get("-ctk") == flags.get("-ctv") == "q8_0":
+    rate *= 3
+if is_hybrid and flags["-t"] == "1":
+    rate *= 5
 if "-rtr" in flags:
     print("Repacked 15 tensors")
 print(json.dumps([{{"avg_ts": rate, "build_commit": "abc"}}], indent=1))
@@ -90,6 +97,23 @@ def test_ik_llama_cpp_with_the_users_flags(bench, error_of, no_footprint, tmp_pa
     assert calls_of(peer) == ["-p 0 -n 0 -gp 70,4 -t 1 -r 1 -o json -rtr 1 -fa 1 -ngl 0"]
     assert "cannot time a prompt at a depth" in error_of("bench", *arguments, "-p", 8)
     assert "same test" in error_of("bench", *arguments, "--llama-bench-flags=-t 1")
+
+
+def test_the_peer_may_take_a_quantised_cache_and_fewer_threads(bench, no_footprint, tmp_path):
+    peer = fake_peer(tmp_path / "hybrid")
+    results = bench(
+        *("--shape", "tiny", "--cache-bits", "16,8", "-t", "1,2", "-p", 0, "-n", 4, "-r", 1),
+        *("--interleave", "--llama-bench", peer),
+    )
+    fastest = [row["peers"]["llama.cpp Q4_0"] for row in results["rows"]]
+    assert [(entry["median_ts"], entry["settings"]) for entry in fastest] == [
+        (40, "-ngl 0 -fa 1"),
+        (40, "-ngl 0 -fa 1 -t 1"),
+        (120, "-ngl 0 -fa 1 -ctk q8_0 -ctv q8_0"),
+        (120, "-ngl 0 -fa 1 -ctk q8_0 -ctv q8_0 -t 1"),
+    ]
+    # llama-bench would take a second -t as another test.
+    assert all(call.split().count("-t") == 1 for call in calls_of(peer))
 
 
 def test_several_models_caches_and_threads(no_footprint, capsys, tmp_path):
