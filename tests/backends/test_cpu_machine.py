@@ -1,18 +1,39 @@
 """What the CPU backend learns about the machine."""
 
+import pytest
+
 from exlkit.backends.cpu.machine import default_threads
 
+V1_GROUPS = "5:cpuset:/other\n4:cpu,cpuacct:/slice/service\n0::/slice/service\n"
 
-def test_threads_follow_cores_and_quota(tmp_path, monkeypatch):
+
+def v1_quota(group, microseconds):
+    return {f"cpu/{group}/cpu.cfs_quota_us": microseconds, f"cpu/{group}/cpu.cfs_period_us": 100000}
+
+
+@pytest.mark.parametrize(
+    ("own_groups", "limits", "threads"),
+    [
+        ("", {}, 4),
+        ("0::/\n", {"cpu.max": "150000 100000"}, 2),
+        ("0::/a/b\n", {"a/cpu.max": "300000 100000", "a/b/cpu.max": "max 100000"}, 3),
+        (V1_GROUPS, v1_quota(".", -1) | v1_quota("slice/service", 200000), 2),
+        (V1_GROUPS, v1_quota("slice", 300000) | v1_quota("other", 100000), 3),
+        # A container may see the host's name for its group, and have that group as its root.
+        (V1_GROUPS, v1_quota(".", 200000), 2),
+    ],
+)
+def test_threads_follow_cores_and_quota(own_groups, limits, threads, tmp_path, monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
+    files = {f"sys/fs/cgroup/{name}": limit for name, limit in limits.items()}
+    files["proc/self/cgroup"] = own_groups
     for cpu in range(8):
-        topology = tmp_path / f"devices/system/cpu/cpu{cpu}/topology"
-        topology.mkdir(parents=True)
-        (topology / "thread_siblings_list").write_text(f"{cpu % 4},{cpu % 4 + 4}\n")
-    assert default_threads(tmp_path) == 4
-    (tmp_path / "fs/cgroup").mkdir(parents=True)
-    (tmp_path / "fs/cgroup/cpu.max").write_text("200000 100000\n")
-    assert default_threads(tmp_path) == 2
+        name = f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
+        files[name] = f"{cpu % 4},{cpu % 4 + 4}"
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{content}")
+    assert default_threads(tmp_path) == threads
 
 
 def test_threads_are_physical_cores_without_affinity_masks(monkeypatch):

@@ -50,34 +50,40 @@ def start_runtime(threads: int | None) -> "Runtime":
     return Runtime(threads or default_threads(), isa)
 
 
-def default_threads(sysfs: Path = Path("/sys")) -> int:
+def default_threads(root: Path = Path("/")) -> int:
     """Return the number of physical cores that this process may use, within its cgroup's quota."""
     if not hasattr(os, "sched_getaffinity"):
         # Windows and macOS, which are the only systems where psutil is a dependency.
         import psutil
 
         return psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    return max(min([_allowed_cores(sysfs), *_cpu_quotas(sysfs)]), 1)
+    return max(min([_allowed_cores(root), *_cpu_quotas(root)]), 1)
 
 
-def _allowed_cores(sysfs: Path) -> int:
+def _allowed_cores(root: Path) -> int:
     """Count the cores in the affinity mask. Logical CPUs of one core list the same siblings."""
     cores = set()
     for cpu in os.sched_getaffinity(0):
-        siblings = _read(sysfs / f"devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        siblings = _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
         cores.add(siblings or str(cpu))
     return len(cores)
 
 
-def _cpu_quotas(sysfs: Path) -> list[int]:
+def _cpu_quotas(root: Path) -> list[int]:
     """Return the limit, in whole CPUs, of each cgroup that this process is in and that has one."""
-    root = sysfs / "fs/cgroup"
-    own_group = Path(_read(Path("/proc/self/cgroup")).rpartition("0::/")[2])
-    # cgroup v2 has "quota period" in one file for each level, and v1 has two files.
-    limits = [_read(root / group / "cpu.max") for group in (own_group, *own_group.parents)]
-    v1_quota = _read(root / "cpu/cpu.cfs_quota_us")
-    v1_period = _read(root / "cpu/cpu.cfs_period_us")
-    limits.append(f"{v1_quota} {v1_period}")
+    mounts = root / "sys/fs/cgroup"
+    limits = []
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, own_group = line.split(":", 2)
+        path = Path(own_group.lstrip("/"))
+        for group in (path, *path.parents):
+            # cgroup v2 names no controllers, and has "quota period" in one file. v1 has two files.
+            if not controllers:
+                limits.append(_read(mounts / group / "cpu.max"))
+            elif "cpu" in controllers.split(","):
+                v1_quota = _read(mounts / "cpu" / group / "cpu.cfs_quota_us")
+                v1_period = _read(mounts / "cpu" / group / "cpu.cfs_period_us")
+                limits.append(f"{v1_quota} {v1_period}")
 
     quotas = []
     for limit in limits:
