@@ -15,7 +15,8 @@ _ATTENTION_FLAGS = {"-fa", "--flash-attn"}
 _GPU_LAYER_FLAGS = {"-ngl", "--n-gpu-layers"}
 _CACHE_FLAGS = {"-ctk", "--cache-type-k", "-ctv", "--cache-type-v"}
 # llama.cpp's cache type for each width below 16 bits. They need heads of a multiple of 32.
-_CACHE_TYPES = {8: "q8_0", 6: "q5_1", 4: "q4_0"}
+# q5_1 would be nearer to 6 bits, but ik_llama.cpp's flash attention aborts on it.
+_CACHE_TYPES = {8: "q8_0", 6: "q8_0", 4: "q4_0"}
 # These say what is measured, which the suite decides for both sides.
 _SUITE_FLAGS = {
     *("-m", "--model", "-hf", "-hfr", "--hf-repo", "-o", "--output", "-t", "--threads"),
