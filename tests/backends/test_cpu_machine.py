@@ -1,5 +1,8 @@
 """What the CPU backend learns about the machine."""
 
+import subprocess
+import sys
+
 import pytest
 
 from exlkit.backends.cpu.machine import default_threads
@@ -40,3 +43,18 @@ def test_threads_are_physical_cores_without_affinity_masks(monkeypatch):
     monkeypatch.delattr("os.sched_getaffinity", raising=False)
     monkeypatch.setattr("psutil.cpu_count", lambda logical: 12 if logical else 6)
     assert default_threads() == 6
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It needs Linux's limit on address space.")
+def test_threads_that_cannot_start_give_a_clear_error():
+    # The limit leaves no room for a thousand stacks.
+    program = """
+import resource, psutil
+from exlkit.backends.cpu.machine import start_runtime
+start_runtime(1)
+limit = psutil.Process().memory_info().vms + (64 << 20)
+resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+start_runtime(1000)
+"""
+    process = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "BackendError: The system would not start 1000 threads" in process.stderr

@@ -43,11 +43,22 @@ def instruction_set() -> str:
 
 
 def start_runtime(threads: int | None) -> "Runtime":
-    """Start the extension's thread pool, with the default number of threads if none is given."""
+    """Start the extension's thread pool, with the default number of threads if none is given.
+
+    Raises:
+        BackendError: The extension cannot run, or the system refuses that many threads.
+    """
     isa = instruction_set()
     from exlkit.backends.cpu._native import Runtime
 
-    return Runtime(threads or default_threads(), isa)
+    threads = threads or default_threads()
+    try:
+        return Runtime(threads, isa)
+    except RuntimeError as error:
+        raise BackendError(
+            f"The system would not start {threads} threads ({error}). Lower threads, or raise its "
+            "limit on processes or on memory."
+        ) from None
 
 
 def default_threads(root: Path = Path("/")) -> int:
