@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
+from exlkit.backends.protocol import Backend
 from exlkit.chat.fitting import fit_messages
 from exlkit.chat.messages import Message
 from exlkit.generation.channel import Channel
@@ -64,7 +65,7 @@ def load(model: ModelName = None, **keywords: Unpack[LoadKeywords]) -> "Model":
     _log.info("Context %d tokens; RoPE with %s", info.context, info.rope)
     try:
         requests = _request_builder(opened, vision_device(info))
-        proposer = _start_proposer(opened, info)
+        proposer = _start_proposer(opened, info, backend)
     except BaseException:
         backend.close()
         raise
@@ -97,9 +98,9 @@ def _request_builder(opened: OpenedModel, image_device: str) -> RequestBuilder:
     )
 
 
-def _start_proposer(opened: OpenedModel, info: ModelInfo) -> DraftProposer | None:
+def _start_proposer(opened: OpenedModel, info: ModelInfo, backend: Backend) -> DraftProposer | None:
     if opened.draft is not None:
-        return ModelProposer(start_draft_backend(opened.draft, info), info.vocab_size)
+        return ModelProposer(start_draft_backend(opened.draft, info, backend), info.vocab_size)
     return NgramProposer() if opened.settings.ngram_draft else None
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 from exlkit.backends.cpu.backend import CpuBackend
 from exlkit.backends.cpu.machine import instruction_set
@@ -17,6 +18,9 @@ from exlkit.loading.opening import OpenedModel
 from exlkit.loading.plan import Plan, cache_size, plan_gpus
 from exlkit.loading.settings import Settings
 from exlkit.util.errors import BackendError, ExlkitError
+
+if TYPE_CHECKING:
+    from exlkit.backends.cpu._native import Runtime
 
 _log = logging.getLogger(__name__)
 
@@ -47,11 +51,12 @@ def vision_device(info: ModelInfo) -> str:
     return "cpu"
 
 
-def start_draft_backend(draft: OpenedModel, main: ModelInfo) -> Backend:
+def start_draft_backend(draft: OpenedModel, main: ModelInfo, main_backend: Backend) -> Backend:
     """Load a draft model on the CPU, or on the GPU where the main model's plan left room for it."""
     if not main.gpu_plan:
         require_verified(draft.checkpoint.decoder, "The CPU backend")
-        return _start_cpu(draft)
+        # The two models take turns, and an idle pool would spin on the cores that the other needs.
+        return _start_cpu(draft, runtime=main_backend.runtime)
     (share,) = (share for share in main.gpu_plan if share.draft_bytes)
     return _start_gpus(draft, plan_gpus(draft, [0] * share.device + [share.draft_bytes]))
 
@@ -67,7 +72,9 @@ def _put_cpu_layers_first(opened: OpenedModel, layers: int, on_gpus: Backend) ->
     return PipelineBackend(on_cpu, on_gpus, description + on_cpu.description)
 
 
-def _start_cpu(opened: OpenedModel, layers: int | None = None) -> CpuBackend:
+def _start_cpu(
+    opened: OpenedModel, layers: int | None = None, runtime: "Runtime | None" = None
+) -> CpuBackend:
     check_before_loading(opened, layers)
     settings = opened.settings
     return CpuBackend(
@@ -80,6 +87,7 @@ def _start_cpu(opened: OpenedModel, layers: int | None = None) -> CpuBackend:
         quantize_head=settings.quantize_head,
         progress=settings.show_progress,
         layers=layers,
+        runtime=runtime,
     )
 
 

@@ -113,6 +113,12 @@ def test_drafting_never_changes_the_output(drafting, model):
     assert accepted > 0
 
 
+def test_a_draft_model_runs_on_the_main_models_threads():
+    with exlkit.load(GPTQ, draft_model=GPTQ) as drafted:
+        engine = worker_of(drafted).engine
+        assert engine._proposer._engine.backend.runtime is engine.backend.runtime
+
+
 def test_a_draft_model_needs_the_same_tokenizer():
     with pytest.raises(exlkit.ExlkitError, match="another tokenizer"):
         exlkit.load(GPTQ, draft_model=EXL2)

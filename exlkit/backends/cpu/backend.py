@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,9 @@ from exlkit.families.decoder import EMBEDDING, HEAD
 from exlkit.families.rope import Frequencies
 from exlkit.util.errors import BackendError
 from exlkit.util.progress import ShowProgress, tracked
+
+if TYPE_CHECKING:
+    from exlkit.backends.cpu._native import Runtime
 
 MAX_TOKENS = 256
 MAX_SPANS = 64
@@ -30,6 +34,7 @@ class CpuBackend:
         quantize_head: Whether to round a quantised model's float head to 8 bits.
         layers: Load only this many of the first layers, and no head. Call `hidden_states` then,
             in place of `forward`.
+        runtime: Another backend's pool of as many threads, to use in place of a new one.
 
     Raises:
         BackendError: The extension is missing, memory runs out, or the model is beyond its limits.
@@ -47,9 +52,10 @@ class CpuBackend:
         quantize_head: bool,
         progress: ShowProgress,
         layers: int | None = None,
+        runtime: "Runtime | None" = None,
     ) -> None:
         threads = threads or default_threads()
-        self.runtime = start_runtime(threads)
+        self.runtime = runtime or start_runtime(threads)
         # Only now is the extension known to exist.
         from exlkit.backends.cpu._native import PAGE_SIZE, Program
         from exlkit.backends.cpu.builder import ProgramBuilder
