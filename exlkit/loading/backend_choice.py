@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from exlkit.backends.cpu.backend import CpuBackend
-from exlkit.backends.cpu.machine import instruction_set
+from exlkit.backends.cpu.machine import instruction_set, warn_if_confined
 from exlkit.backends.exllama.library import INSTALL, has_nvidia_gpu, import_exllamav2
 from exlkit.backends.pipeline import PipelineBackend
 from exlkit.backends.protocol import Backend
@@ -77,6 +77,8 @@ def _start_cpu(
 ) -> CpuBackend:
     check_before_loading(opened, layers)
     settings = opened.settings
+    if runtime is None:
+        warn_if_confined(settings.threads)
     return CpuBackend(
         opened.checkpoint,
         opened.rope_frequencies(),

@@ -4,7 +4,9 @@ import subprocess
 import sys
 
 import pytest
+from helpers import GPTQ
 
+import exlkit
 from exlkit.backends.cpu.machine import default_threads
 
 V1_GROUPS = "5:cpuset:/other\n4:cpu,cpuacct:/slice/service\n0::/slice/service\n"
@@ -58,3 +60,23 @@ start_runtime(1000)
 """
     process = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "BackendError: The system would not start 1000 threads" in process.stderr
+
+
+@pytest.mark.parametrize(
+    ("binding", "threads", "warning"),
+    [
+        ("true", None, "OMP_PROC_BIND is set"),
+        ("true", 1, None),
+        ("FALSE", None, None),
+        ("false", 2, "threads is 2, and this process may use only 1"),
+    ],
+)
+def test_threads_that_are_held_to_one_cpu_are_warned_of(
+    binding, threads, warning, monkeypatch, caplog
+):
+    pytest.importorskip("torch")
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0}, raising=False)
+    monkeypatch.setenv("OMP_PROC_BIND", binding)
+    exlkit.load(GPTQ, threads=threads, draft_model=GPTQ).close()
+    warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert [warning in message for message in warnings] == ([True] if warning else [])

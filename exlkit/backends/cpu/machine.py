@@ -1,6 +1,7 @@
 """What this machine gives the CPU backend: the extension, an instruction set and threads."""
 
 import importlib
+import logging
 import math
 import os
 import sys
@@ -12,6 +13,9 @@ from exlkit.util.errors import BackendError, short_repr
 if TYPE_CHECKING:
     from exlkit.backends.cpu._native import Runtime
 
+_log = logging.getLogger(__name__)
+
+_OPENMP_BINDINGS = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
 _COMPILERS = {
     "linux": "`apt install g++ python3-dev`, or your distribution's equivalent",
     "darwin": "`xcode-select --install`",
@@ -69,6 +73,28 @@ def default_threads(root: Path = Path("/")) -> int:
 
         return psutil.cpu_count(logical=False) or os.cpu_count() or 1
     return max(min([_allowed_cores(root), *_cpu_quotas(root)]), 1)
+
+
+def warn_if_confined(threads: int | None) -> None:
+    """Warn if OpenMP has left this thread a single core, or `threads` would have to share CPUs."""
+    if not hasattr(os, "sched_getaffinity"):
+        return
+    allowed = len(os.sched_getaffinity(0))
+    bindings = [
+        name for name in _OPENMP_BINDINGS if os.environ.get(name, "").lower() not in ("", "false")
+    ]
+    if threads != 1 and bindings and "torch" in sys.modules and _allowed_cores(Path("/")) == 1:
+        _log.warning(
+            "%s is set, and so torch has tied this thread to one core, which exlkit's threads "
+            "inherit. Unset it to use the other cores.",
+            bindings[0],
+        )
+    elif threads is not None and threads > allowed:
+        _log.warning(
+            "threads is %d, and this process may use only %d of the CPUs. Fewer will be faster.",
+            threads,
+            allowed,
+        )
 
 
 def _allowed_cores(root: Path) -> int:
