@@ -9,9 +9,12 @@ from pathlib import Path
 from exlkit.backends.exllama.placement import size
 from exlkit.families.decoder import layer_of
 from exlkit.loading.opening import OpenedModel
+from exlkit.util.cgroups import own_groups, read_system_file
 from exlkit.util.errors import BackendError
 
 _OVERRIDE = "EXLKIT_ALLOW_SWAP"
+# The file that holds a group's limit, and the label of its anonymous memory, in cgroup v2 and v1.
+_CGROUP_FIGURES = (("memory.max", "anon "), ("memory.limit_in_bytes", "total_rss "))
 
 _log = logging.getLogger(__name__)
 
@@ -32,14 +35,13 @@ def available_bytes(root: Path = Path("/")) -> int | None:
     kilobytes = _read_number(root / "proc/meminfo", r"MemAvailable:\s*")
     if kilobytes is not None:
         amounts.append(kilobytes * 1024)
-    own_group = Path(_read(root / "proc/self/cgroup").strip().rpartition("0::/")[2])
-    for group in (own_group, *own_group.parents):
-        folder = root / "sys/fs/cgroup" / group
-        limit = _read_number(folder / "memory.max")
-        if limit is not None:
-            # The rest of a group's usage is mostly cached files, which the kernel can drop.
-            used = _read_number(folder / "memory.stat", "anon ") or 0
-            amounts.append(max(0, limit - used))
+    for group in own_groups("memory", root):
+        for limit_file, label in _CGROUP_FIGURES:
+            limit = _read_number(group / limit_file)
+            if limit is not None:
+                # The rest of a group's usage is mostly cached files, which the kernel can drop.
+                used = _read_number(group / "memory.stat", label) or 0
+                amounts.append(max(0, limit - used))
     return min(amounts, default=None)
 
 
@@ -82,12 +84,5 @@ def check_before_loading(opened: OpenedModel, layers: int | None = None) -> None
 
 def _read_number(path: Path, label: str = "") -> int | None:
     """Return the number that follows a label at the start of a line, if the file has one."""
-    match = re.search(rf"^{label}(\d+)", _read(path), re.MULTILINE)
+    match = re.search(rf"^{label}(\d+)", read_system_file(path), re.MULTILINE)
     return int(match[1]) if match else None
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(encoding="ascii")
-    except (OSError, ValueError):
-        return ""

@@ -22,6 +22,11 @@ def test_the_tightest_of_the_machine_and_its_cgroups_counts(tmp_path):
     write("sys/fs/cgroup/outer/memory.max", "3000\n")
     write("sys/fs/cgroup/outer/memory.stat", "inactive_anon 7\nanon 1000\nfile 1500\n")
     assert host_memory.available_bytes(tmp_path) == 2000
+    write("proc/self/cgroup", "4:memory:/old/inner\n1:cpu:/outer\n0::/\n")
+    write("sys/fs/cgroup/memory/old/inner/memory.limit_in_bytes", "9223372036854771712\n")
+    write("sys/fs/cgroup/memory/old/memory.limit_in_bytes", "3000\n")
+    write("sys/fs/cgroup/memory/old/memory.stat", "rss 7\ntotal_rss_huge 9\ntotal_rss 500\n")
+    assert host_memory.available_bytes(tmp_path) == 2500
     assert host_memory.available_bytes() > 1 << 20
 
 

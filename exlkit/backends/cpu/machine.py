@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from exlkit.util.cgroups import own_groups, read_system_file
 from exlkit.util.errors import BackendError, short_repr
 
 if TYPE_CHECKING:
@@ -101,38 +102,20 @@ def _allowed_cores(root: Path) -> int:
     """Count the cores in the affinity mask. Logical CPUs of one core list the same siblings."""
     cores = set()
     for cpu in os.sched_getaffinity(0):
-        siblings = _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        topology = root / f"sys/devices/system/cpu/cpu{cpu}/topology"
+        siblings = read_system_file(topology / "thread_siblings_list")
         cores.add(siblings or str(cpu))
     return len(cores)
 
 
 def _cpu_quotas(root: Path) -> list[int]:
     """Return the limit, in whole CPUs, of each cgroup that this process is in and that has one."""
-    mounts = root / "sys/fs/cgroup"
-    limits = []
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, own_group = line.split(":", 2)
-        path = Path(own_group.lstrip("/"))
-        for group in (path, *path.parents):
-            # cgroup v2 names no controllers, and has "quota period" in one file. v1 has two files.
-            if not controllers:
-                limits.append(_read(mounts / group / "cpu.max"))
-            elif "cpu" in controllers.split(","):
-                v1_quota = _read(mounts / "cpu" / group / "cpu.cfs_quota_us")
-                v1_period = _read(mounts / "cpu" / group / "cpu.cfs_period_us")
-                limits.append(f"{v1_quota} {v1_period}")
-
     quotas = []
-    for limit in limits:
-        quota, _, period = limit.partition(" ")
-        if quota.isdecimal() and period.isdecimal():
-            quotas.append(math.ceil(int(quota) / int(period)))
+    for group in own_groups("cpu", root):
+        # cgroup v2 has the quota and the period in one file, and v1 has a file for each.
+        names = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        limit = " ".join(read_system_file(group / name) for name in names).split()
+        if len(limit) == 2 and all(number.isdecimal() for number in limit):
+            quota, period = map(int, limit)
+            quotas.append(math.ceil(quota / period))
     return quotas
-
-
-def _read(path: Path) -> str:
-    """Return a small system file's text, or nothing if it cannot be read."""
-    try:
-        return path.read_text(encoding="ascii").strip()
-    except (OSError, ValueError):
-        return ""
