@@ -80,6 +80,11 @@ def test_a_pydantic_class(model):
         ({"schema": {"type": "string", "format": "colour"}}, "colour"),
         ({"schema": {"$ref": "file:///absent.json"}}, "cannot be enforced"),
         ({"schema": "{"}, "schema is"),
+        (
+            {"schema": {"name": "n", "description": "d", "schema": {"type": "null"}}},
+            'under "schema"',
+        ),
+        ({"schema": {"title": "string", "age": "integer"}}, "would allow any JSON.*age"),
         ({"regex": "("}, "This regex cannot be enforced"),
         ({"grammar": "start: missing"}, "missing"),
         ({"grammar": "root ::= ("}, "This grammar cannot be enforced"),

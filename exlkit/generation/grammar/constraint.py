@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from exlkit.chat.lark import LarkWriter
 from exlkit.chat.reply_format import ANSWER_GRAMMAR, ReplyFormat
+from exlkit.generation.grammar.schema_check import check_is_schema
 from exlkit.generation.grammar.thread import GrammarThread
 from exlkit.generation.grammar.trial import TrialRunner
 from exlkit.generation.grammar.vocabulary import Vocabulary
@@ -65,6 +66,7 @@ class Grammars:
     def _compile_option(self, option: str, options: Options) -> "_Grammar":
         value = getattr(options, option)
         if option == "schema":
+            check_is_schema(value)
             value = value | {"x-guidance": JSON_RULES}
         try:
             return self._compile(option, value)
