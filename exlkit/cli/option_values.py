@@ -75,6 +75,11 @@ def is_missing(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
+def is_missing_text(text: str) -> bool:
+    """Return whether a cell is empty, or holds what R or pandas write for a missing value."""
+    return not text or text.strip() in _MISSING_TEXT
+
+
 def read_container(name: str, text: str) -> list[Any] | dict[Any, Any] | None:
     """Return the list or table that the text spells in JSON or Python, or None if it is neither."""
     text = text.strip()
@@ -161,7 +166,7 @@ def _read_json_string(name: str, text: str) -> Any:
 def _read_text(name: str, text: str) -> Any:
     """Read an option that takes text, a list or a table."""
     value_type = VALUE_TYPES[name]
-    if not text or text.strip() in _MISSING_TEXT:
+    if is_missing_text(text):
         return None
     container = None if value_type.accept is TEXT.accept else read_container(name, text)
     if container is not None:

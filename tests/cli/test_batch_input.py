@@ -24,14 +24,14 @@ ECHO = SimpleNamespace(
 
 @pytest.fixture
 def requests_of(tmp_path):
-    def read(name, data, quotes=None):
+    def read(name, data, quotes=None, **defaults):
         path = tmp_path / name
         path.write_bytes(data if isinstance(data, bytes) else data.encode())
         requests = []
         with open_input(path, None, quotes) as source:
             for row in source.rows():
                 try:
-                    requests.append(start_request(ECHO, row, {}, tmp_path))
+                    requests.append(start_request(ECHO, row, defaults, tmp_path))
                 except RequestError as error:
                     requests.append(str(error))
         return requests
@@ -150,6 +150,20 @@ def test_chats_in_a_cell_and_keys_that_clash(requests_of):
     assert requests_of("in.csv", f"id\tmessages\n1\t{chat!r}\n") == [(chat, Options())]
     rows = '{"prompt": "a", "Prompt": "b"}\n{"prompt": "a", "id": 1, "id": 2}'
     assert ["two keys" in error for error in requests_of("in.jsonl", rows)] == [True, True]
+
+
+@pytest.mark.parametrize("missing", ["NA", "NaN", "<NA>"])
+def test_a_missing_value_sets_no_part_of_a_prompt(missing, requests_of):
+    system, user = {"role": "system", "content": "S"}, {"role": "user", "content": "a"}
+    rows = [
+        ["prompt", "messages", "system", "image"],
+        ["a", missing, missing, missing],
+        [missing, repr([user]), missing, missing],
+        [missing, "", "", ""],
+    ]
+    table = "\n".join("\t".join(row) for row in rows)
+    chats = [chat for chat, _ in requests_of("in.tsv", table, system="S")]
+    assert chats == [[system, user], [system, user], [system, user | {"content": missing}]]
 
 
 PIECES = [*"aé你1 ,;\t|\"'\n\\\u2028", "  ", "NaN"]

@@ -7,7 +7,13 @@ from typing import Any
 
 from exlkit.cli import prompts
 from exlkit.cli.batch.rows import Row, request_field
-from exlkit.cli.option_values import VALUE_TYPES, is_missing, read_container, read_option
+from exlkit.cli.option_values import (
+    VALUE_TYPES,
+    is_missing,
+    is_missing_text,
+    read_container,
+    read_option,
+)
 from exlkit.generation.options import CONSTRAINTS
 from exlkit.generation.stream import Stream
 from exlkit.model import Model
@@ -21,13 +27,25 @@ def start_request(model: Model, row: Row, defaults: Mapping[str, Any], folder: P
     """
     if row.error is not None:
         raise RequestError(row.error)
+    fields = _set_fields(row)
+    options = _options(row, fields, defaults)
+    return model.stream(_prompt(model, row, fields, defaults, folder), **options)
+
+
+def _set_fields(row: Row) -> dict[str, Any]:
+    """Return the parts of the request that the row sets, by our own names for them."""
     fields = {}
     for name, value in row.fields.items():
         field_name = request_field(name)
         if field_name is not None and not is_missing(value):
             fields[field_name] = value
-    options = _options(row, fields, defaults)
-    return model.stream(_prompt(model, row, fields, defaults, folder), **options)
+    if row.delimiter is not None:
+        # The prompt comes last, since "NA" is its text if the row has nothing else to ask.
+        for name in ("system", "image", "images", "messages", "prompt"):
+            is_only_request = name == "prompt" and "messages" not in fields
+            if name in fields and is_missing_text(fields[name]) and not is_only_request:
+                del fields[name]
+    return fields
 
 
 def _options(row: Row, fields: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
