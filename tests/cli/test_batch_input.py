@@ -166,6 +166,14 @@ def test_a_missing_value_sets_no_part_of_a_prompt(missing, requests_of):
     assert chats == [[system, user], [system, user], [system, user | {"content": missing}]]
 
 
+@pytest.mark.parametrize("role", ["system", "developer"])
+def test_a_chat_keeps_its_own_system_message(role, requests_of, caplog):
+    chat = [{"role": role, "content": "own"}, {"role": "user", "content": "a"}]
+    rows = f"{json.dumps(chat)}\n{json.dumps({'messages': chat, 'system': 'field'})}"
+    assert requests_of("in.jsonl", rows, system="flag") == [(chat, Options())] * 2
+    assert caplog.messages == ["Line 2 has its own system message, so its system field is unused."]
+
+
 PIECES = [*"aé你1 ,;\t|\"'\n\\\u2028", "  ", "NaN"]
 OPTION_CHOICES = {
     "max_tokens": [1, 12, 1000],

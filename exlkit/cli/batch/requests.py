@@ -1,5 +1,6 @@
 """Turns a row, with the command's own options as its defaults, into a request."""
 
+import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,6 +19,8 @@ from exlkit.generation.options import CONSTRAINTS
 from exlkit.generation.stream import Stream
 from exlkit.model import Model
 from exlkit.util.errors import RequestError, short_repr
+
+_log = logging.getLogger(__name__)
 
 
 def start_request(model: Model, row: Row, defaults: Mapping[str, Any], folder: Path) -> Stream:
@@ -94,8 +97,12 @@ def _prompt(
     if images:
         raise RequestError("Its image should be a part of one of its messages.")
     is_chat = bool(messages) and isinstance(messages[0], dict)
-    if is_chat and system is not None and messages[0].get("role") != "system":
+    if not is_chat or system is None:
+        return messages
+    if messages[0].get("role") not in ("system", "developer"):
         return [{"role": "system", "content": system}, *messages]
+    if "system" in fields and system != messages[0].get("content"):
+        _log.warning("Line %d has its own system message, so its system field is unused.", row.line)
     return messages
 
 
