@@ -34,6 +34,8 @@ _EXACT_IN_A_FLOAT = 2**53
 _MAX_EXPONENT = 30  # no option is larger, and 1e999999999 would take minutes to expand
 # Python would join the items of ['a' 'b'], which is how NumPy prints an array, into one string.
 _NUMPY_ARRAY = re.compile(r"""\[\s*(?:'[^']*'|"[^"]*")\s+['"]""")
+# A list whose quotes are curly, or whose commas or brackets are wrong.
+_BROKEN_LIST = re.compile(r"""\[\s*["'“‘„].+["'”’“]\s*\]+""", re.DOTALL)
 
 
 def folded(name: str) -> str:
@@ -173,6 +175,11 @@ def _read_text(name: str, text: str) -> Any:
         # `[["a"]]` is no list of strings, so as a stop it is just text.
         with suppress(ValueError, OverflowError):
             return value_type.accept(container)
+    if container is None and value_type.repeats and _BROKEN_LIST.fullmatch(text.strip()):
+        raise RequestError(
+            f"{name} is {short_repr(text)}, which looks like a list but cannot be read as one. "
+            'Write it like ["a", "b"], with straight quotes and commas.'
+        )
     if name == "choices" and re.search(r"[,;|\n]", text):
         raise RequestError(
             f"choices is {short_repr(text)}, which may be one choice or several. "
