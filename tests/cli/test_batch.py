@@ -296,6 +296,13 @@ def test_the_input_is_never_the_output(tmp_path, capsys):
     assert source.read_text() == "{"
 
 
+def test_a_dash_is_no_output_file(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "in.txt").write_text("a")
+    assert main(["batch", "in.txt", "-o", "-", *FLAGS]) == 1
+    assert "- is not a plain file" in capsys.readouterr().err and not (tmp_path / "-").exists()
+
+
 def test_fields_keep_their_keys_and_near_misses_are_named(batch, capsys):
     row = {"userID": 1, "userid": 2, "Prompt": "a", "score": math.nan, "temprature": 0}
     (record,) = batch("in.jsonl", json.dumps(row))

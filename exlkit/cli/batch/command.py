@@ -90,7 +90,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _check_paths(source: Path, output: Path) -> None:
     for path in (source, output):
-        if path.exists() and not path.is_file():
+        is_stream = str(path) == "-" and not path.exists()
+        if is_stream or (path.exists() and not path.is_file()):
             raise ExlkitError(f"{path} is not a plain file, which resuming needs.")
     for path in (output, retry_path_of(output)):
         if source.exists() and path.exists() and source.samefile(path):
