@@ -127,6 +127,14 @@ def test_pandas_index_may_stand_beside_a_column_named_index(requests_of):
     assert requests_of("in.csv", ",index,prompt\n0,7,a\n") == [("a", Options())]
 
 
+def test_text_above_the_header_is_passed_over_with_a_warning(requests_of, caplog):
+    assert requests_of("in.csv", ",\n\nid,prompt\n1,a\n") == [("a", Options())]
+    assert not caplog.messages
+    requests_of("in.csv", "question,kind\nWrite a poem,prompt\nName a river,quiz\n")
+    (warning,) = caplog.messages
+    assert warning.startswith("Line 2 of") and "is taken as the header" in warning
+
+
 def test_a_stray_quote_spoils_no_other_row(requests_of):
     prompts = ['"open', "plain", '"Hi," she said', 'a 5" nail', '"never closed', "last"]
     table = "id\tprompt\n" + "".join(f"{n}\t{prompt}\n" for n, prompt in enumerate(prompts))

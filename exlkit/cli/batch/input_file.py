@@ -76,6 +76,18 @@ class InputFile:
             *(self.path, likely_format.upper(), likely_format),
         )
 
+    def warn_of_titles(self) -> None:
+        """Say which lines of a table are left out, since a row can pass for the header."""
+        if self._format_name != "csv":
+            return
+        with self._lines() as lines:
+            header_line = table.header_below_text(lines)
+        if header_line is not None:
+            _log.warning(
+                "Line %d of %s is taken as the header, and the text above it is passed over.",
+                *(header_line, self.path),
+            )
+
     @contextmanager
     def _lines(self) -> Iterator[Iterator[str]]:
         # The text wrapper closes what it wraps, so it gets a file object of its own.
@@ -101,6 +113,7 @@ def open_input(path: Path, format_name: str | None, quotes: bool | None) -> Iter
         source = InputFile(path, copy, format_name or format_by_name, quotes)
         if format_name is None and format_by_name == "lines":
             source.warn_if_not_plain_lines()
+        source.warn_of_titles()
         yield source
     if _size_and_time(path) != state_at_start:
         _log.warning("%s changed during the run, which used it as it was at the start.", path)

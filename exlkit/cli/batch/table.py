@@ -110,6 +110,14 @@ def first_release_rows(lines: Iterator[str]) -> Iterator[Row]:
         yield Row(line, {"cells": cells} if "" in fields else fields)
 
 
+def header_below_text(lines: Iterator[str]) -> int | None:
+    """Return the number of the header's line, if there is text above it that is passed over."""
+    opening = list(itertools.islice(lines, _HEADER_WITHIN_LINES))
+    header, _ = _find_header(iter(opening))
+    above = "".join(opening[: header.line - 1])
+    return header.line if above.replace(header.delimiter, "").strip() else None
+
+
 def is_table_header(line: str) -> bool:
     """Return whether a line names several columns, of which one is the prompt."""
     header = _as_header(1, line, "prompt")
