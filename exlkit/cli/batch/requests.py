@@ -76,7 +76,11 @@ def _prompt(
     model: Model, row: Row, fields: dict[str, Any], defaults: Mapping[str, Any], folder: Path
 ) -> Any:
     if ("prompt" in fields) == ("messages" in fields):
-        names = [name for name, value in row.fields.items() if not is_missing(value)]
+        names = [
+            name
+            for name, value in row.fields.items()
+            if not is_missing(value) and request_field(name) in (None, *fields)
+        ]
         raise RequestError(f"It should have a prompt or messages, and has {short_repr(names)}.")
     system = fields.get("system", defaults.get("system"))
     images = [_found_in(folder, image) for image in _images(fields)]
