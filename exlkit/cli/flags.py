@@ -7,6 +7,7 @@ from typing import Any
 
 from exlkit.cli import file_values
 from exlkit.cli.config_files import read_config
+from exlkit.cli.option_values import warn_if_mistyped
 from exlkit.generation.options import CONSTRAINTS, Options
 from exlkit.util.errors import ExlkitError
 from exlkit.util.keywords import ValueType, keyword_fields, keyword_names
@@ -118,6 +119,8 @@ def chosen_values(
         values.pop("think", None)
         if variables or "chat_template_kwargs" in values:
             values["chat_template_kwargs"] = variables
+    for name, value in values.items():
+        warn_if_mistyped(name, value)
     if arguments.quiet:
         values.setdefault("progress", False)
     return values

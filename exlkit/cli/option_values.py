@@ -4,7 +4,9 @@ Nothing here opens a file, so a batch's input cannot make exlkit read one.
 """
 
 import ast
+import functools
 import json
+import logging
 import math
 import re
 import unicodedata
@@ -36,6 +38,12 @@ _MAX_EXPONENT = 30  # no option is larger, and 1e999999999 would take minutes to
 _NUMPY_ARRAY = re.compile(r"""\[\s*(?:'[^']*'|"[^"]*")\s+['"]""")
 # A list whose quotes are curly, or whose commas or brackets are wrong.
 _BROKEN_LIST = re.compile(r"""\[\s*["'“‘„].+["'”’“]\s*\]+""", re.DOTALL)
+_CHOICE_SEPARATOR = re.compile(r"[,;|\n]")
+_ESCAPE = re.compile(r"\\[nrt](?![a-z])")
+# The options whose strings are looked for in a reply.
+_MATCHED_TEXTS = ("stop", "banned_strings", "dry_sequence_breakers")
+
+_log = logging.getLogger(__name__)
 
 
 def folded(name: str) -> str:
@@ -70,6 +78,25 @@ def read_switch(name: str, text: str) -> bool:
     if word not in _TRUE + _FALSE:
         raise RequestError(f"{name} is {short_repr(text)}, and should be true or false.")
     return word in _TRUE
+
+
+def warn_if_mistyped(name: str, value: Any) -> None:
+    """Warn of an option's text that is valid, but probably not what its writer meant."""
+    items = value if isinstance(value, list | tuple) else [value]
+    texts = [item for item in items if isinstance(item, str)]
+    if name == "choices" and len(texts) == 1 and _CHOICE_SEPARATOR.search(texts[0]):
+        _warn_once(f"choices has only the one choice {short_repr(texts[0])}. Give each by itself.")
+    if name in _MATCHED_TEXTS and any(map(_ESCAPE.search, texts)):
+        _warn_once(
+            f"{name} holds a backslash and a letter, which is not read as a line break or a tab. "
+            r"""For a line break write $'\n' in bash, "\n" in TOML, or ["\n"] in a cell or /set."""
+        )
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    """Log a warning, which a batch would otherwise repeat for every row."""
+    _log.warning("%s", message)
 
 
 def is_missing(value: Any) -> bool:
@@ -180,11 +207,12 @@ def _read_text(name: str, text: str) -> Any:
             f"{name} is {short_repr(text)}, which looks like a list but cannot be read as one. "
             'Write it like ["a", "b"], with straight quotes and commas.'
         )
-    if name == "choices" and re.search(r"[,;|\n]", text):
+    if name == "choices" and _CHOICE_SEPARATOR.search(text):
         raise RequestError(
             f"choices is {short_repr(text)}, which may be one choice or several. "
             'Write a list like ["yes", "no"].'
         )
+    warn_if_mistyped(name, text)
     if value_type.repeats and value_type.parse is not None:
         try:
             return value_type.accept([value_type.parse(text)])

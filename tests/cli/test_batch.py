@@ -303,6 +303,11 @@ def test_a_dash_is_no_output_file(tmp_path, monkeypatch, capsys):
     assert "- is not a plain file" in capsys.readouterr().err and not (tmp_path / "-").exists()
 
 
+def test_an_escape_in_a_cell_is_warned_of_once(batch, capsys):
+    batch("in.csv", "prompt,dry_sequence_breakers\na,\\n\nb,\\n\n")
+    assert capsys.readouterr().err.count("holds a backslash") == 1
+
+
 def test_fields_keep_their_keys_and_near_misses_are_named(batch, capsys):
     row = {"userID": 1, "userid": 2, "Prompt": "a", "score": math.nan, "temprature": 0}
     (record,) = batch("in.jsonl", json.dumps(row))

@@ -166,6 +166,21 @@ def test_a_repeated_flag_says_what_it_drops(capsys):
     assert "replaces 'absent'" in warnings[0]
 
 
+@pytest.mark.parametrize(
+    ("flags", "warning"),
+    [
+        (["--stop", "\\n\\n"], "stop holds a backslash"),
+        (["--banned-strings", "a", "--banned-strings", "\\nUser:"], "banned_strings holds"),
+        (["--choices", "yes,no"], "only the one choice 'yes,no'"),
+        (["--stop", "\n", "--stop", "\\newpage", "--choices", "a,b", "--choices", "c"], None),
+    ],
+)
+def test_text_that_is_probably_mistyped_is_warned_of(flags, warning):
+    done = run_cli("generate", "-q", "-m", GPTQ, "-n", 1, *flags, "Hi")
+    assert done.returncode == 0
+    assert (warning in done.stderr) if warning else not done.stderr
+
+
 def test_a_config_may_name_files_beside_it(tmp_path):
     (tmp_path / "s.json").write_text('{"const": 7}', encoding="utf-16")
     (tmp_path / "g.gbnf").write_bytes(b'# old Mac\rroot ::= "a"')
