@@ -74,6 +74,17 @@ def test_saving_again_keeps_the_mode_the_link_and_other_keys(chat, tmp_path):
     assert read_json(target)["title"] == "Mine" and len(read_json(target)["messages"]) == 5
 
 
+def test_a_system_message_keeps_its_keys_and_is_not_replaced_unseen(chat, tmp_path):
+    messages = [{"role": "system", "content": "saved", "name": "rules"}, *exchanges(1)]
+    write_json(tmp_path / "a.json", {"messages": messages})
+    _, errors, _ = chat("/load a.json", "/save a.json")
+    assert read_json(tmp_path / "a.json")["messages"] == messages and "warning" not in errors
+    _, errors, texts = chat(flags=["--load", "a.json", "--system", "flag"])
+    assert texts[0] == "flag" and "'saved', gives way" in errors
+    _, errors, texts = chat("/load a.json", flags=["--system", "flag"])
+    assert texts[0] == "saved" and "now that of the file" in errors
+
+
 def test_a_file_that_another_program_changed_is_not_overwritten(chat, tmp_path, monkeypatch):
     monkeypatch.setenv("VISUAL", "echo changed > a.json; true")
     _, stderr, _ = chat("hello", "/save a.json", "/edit", "/save a.json")

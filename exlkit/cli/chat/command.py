@@ -14,7 +14,7 @@ from exlkit.cli.terminal import note
 from exlkit.generation.options import Options
 from exlkit.loading.settings import Settings
 from exlkit.model import load
-from exlkit.util.errors import ExlkitError
+from exlkit.util.errors import ExlkitError, short_repr
 
 EXAMPLES = """\
   exlkit chat
@@ -41,6 +41,11 @@ def run(arguments: argparse.Namespace) -> int:
         raise ExlkitError("A chat reads its messages from stdin, which is closed.")
     conversation = Conversation() if arguments.load is None else Conversation.load(arguments.load)
     if "system" in values:
+        if conversation.system not in (None, values["system"]):
+            _log.warning(
+                "The system message of %s, %s, gives way to that of the flags or a config.",
+                *(arguments.load, short_repr(conversation.system)),
+            )
         conversation.system = values["system"]
     files = prompts.read_files(arguments.files)
     if "-" in arguments.files:

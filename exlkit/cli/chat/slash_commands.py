@@ -253,6 +253,8 @@ class SlashCommands:
                 return
             note(warning, dim=False)  # a script cannot answer, so it goes on
         self._warned_about = None
+        if self._session.conversation.system not in (None, loaded.system):
+            note("warning: The system message is now that of the file, if it has one.", dim=False)
         self._switch_to(loaded)
         show_where_it_stood(loaded)
 
