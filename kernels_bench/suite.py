@@ -155,7 +155,8 @@ class Suite:
         check_keywords(self)
         if self.model and self.shape:
             raise ExlkitError("Give a model or a shape, not both.")
-        if not self.shape and (self.format or self.bits or self.group_size):
+        has_random_weights = self.shape or self.kernels
+        if not has_random_weights and (self.format or self.bits or self.group_size):
             raise ExlkitError("format, bits and group_size describe random weights. Add --shape.")
 
     def warnings(self) -> list[str]:
@@ -169,7 +170,7 @@ class Suite:
         if modes:
             ignored = [*modes[1:], *_ONLY_FOR_MODELS]
             if modes[0] == "kernels":
-                ignored += ["model", "cache_bits"]
+                ignored += ["model", "cache_bits", "format"]
             for key in ignored:
                 if getattr(self, key):
                     warnings.append(f"{flag_of(key)} has no effect with {flag_of(modes[0])}.")

@@ -240,6 +240,11 @@ def test_flags_that_have_no_effect_are_named():
     ]
 
 
+def test_kernels_take_a_width_without_a_shape():
+    suite = Suite(kernels=True, bits=[4], group_size=32, format=["exl2"])
+    assert suite.warnings() == ["--format has no effect with --kernels."]
+
+
 def test_the_example_suites_are_valid():
     paths = list((ROOT / "configs/bench").glob("*.toml"))
     assert paths and all(map(read_suite, paths))
