@@ -14,10 +14,13 @@ class LogprobWriter:
 
     A token's alternatives are left as a function that returns them. They are then made one token at
     a time while the JSON is written, which saves memory and lets other threads run.
+    `shows_special_tokens` says whether the reply's text holds the special tokens that it generates.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, shows_special_tokens: bool) -> None:
         self._tokenizer = tokenizer
+        self._hidden_ids = frozenset() if shows_special_tokens else tokenizer.special_token_ids
+        self._echoed_tokens_left = 0
         self._text_offset = 0
 
     def for_chat(self, logprobs: Sequence[TokenLogprob]) -> Json:
@@ -43,6 +46,7 @@ class LogprobWriter:
         The tokens may begin with a BOS or a space that the text does not have.
         """
         self._text_offset = len(text) - sum(map(self._characters, tokens))
+        self._echoed_tokens_left = len(tokens)
 
     def _chat_entry(self, logprob: TokenLogprob) -> Json:
         top = [self._describe(token, value) for token, value in logprob.top.items()]
@@ -64,7 +68,9 @@ class LogprobWriter:
     def _advance_offset(self, token: int) -> int:
         """Return the offset in characters at which a token starts, and move past it."""
         offset = max(0, self._text_offset)
-        self._text_offset += self._characters(token)
+        if self._echoed_tokens_left > 0 or token not in self._hidden_ids:
+            self._text_offset += self._characters(token)
+        self._echoed_tokens_left = max(self._echoed_tokens_left - 1, 0)
         return offset
 
     def _characters(self, token: int) -> int:

@@ -46,6 +46,17 @@ def test_a_scored_prompt_runs_on_into_its_reply_whole_and_streamed(exl2_model):
         assert [value for piece in pieces for value in piece[key]] == values
 
 
+@pytest.mark.parametrize(("is_shown", "width"), [(False, 0), (True, len("<s>"))])
+def test_a_special_token_takes_up_only_the_text_that_it_is_given(is_shown, width, exl2_model):
+    bos = exl2_model.tokenizer.bos_token_id
+    body = {"prompt": "the<s>cat", "echo": True, "logprobs": 0, "max_tokens": 3}
+    body |= {"logit_bias": {str(bos): 100}, "decode_special_tokens": is_shown}
+    with serving_here(exl2_model) as server:
+        (choice,) = ask(server, COMPLETIONS, body)[1]["choices"]
+    assert len(choice["text"]) == 9 + 3 * width
+    assert choice["logprobs"]["text_offset"][-3:] == [9, 9 + width, 9 + 2 * width]
+
+
 def test_the_alternatives_of_scored_prompts_are_limited(server):
     body = {"prompt": [[5] * 60_000, [5]], "echo": True, "logprobs": 100}
     status, response = ask(server, COMPLETIONS, body)
