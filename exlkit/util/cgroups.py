@@ -1,5 +1,6 @@
 """Finds the Linux control groups whose limits hold for this process."""
 
+import os
 from pathlib import Path
 
 
@@ -27,6 +28,6 @@ def own_groups(controller: str, root: Path) -> list[Path]:
 def read_system_file(path: Path) -> str:
     """Return the text of a small file under /proc or /sys, or nothing if it cannot be read."""
     try:
-        return path.read_text(encoding="ascii").strip()
-    except (OSError, ValueError):
+        return os.fsdecode(path.read_bytes()).strip()
+    except OSError:
         return ""

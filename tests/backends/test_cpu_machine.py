@@ -22,6 +22,7 @@ def v1_quota(group, microseconds):
         ("", {}, 4),
         ("0::/\n", {"cpu.max": "150000 100000"}, 2),
         ("0::/a/b\n", {"a/cpu.max": "300000 100000", "a/b/cpu.max": "max 100000"}, 3),
+        ("0::/café\n", {"café/cpu.max": "100000 100000"}, 1),
         (V1_GROUPS, v1_quota(".", -1) | v1_quota("slice/service", 200000), 2),
         (V1_GROUPS, v1_quota("slice", 300000) | v1_quota("other", 100000), 3),
         # A container may see the host's name for its group, and have that group as its root.
