@@ -51,6 +51,7 @@ Attention::Attention(Runtime& runtime, Shape shape)
     require(shape.head_dim > 0 && shape.head_dim <= kMaxHeadDim, "head_dim must be from 1 to 1024");
     require(shape.cache_bits == 16 || shape.cache_bits == 8, "the cache must have 16 or 8 bits");
     cache_.data = allocate(cache_.bytes());
+    rounded_.resize(runtime.pool.size());
 }
 
 int Attention::add_rope(std::vector<double> inverse_frequencies, double factor, bool interleaved) {
@@ -121,8 +122,7 @@ void Attention::plan_groups(const std::vector<Span>& spans) {
     }
     const bool has_single_tokens = slots_.size() == spans.size();
     tasks_store_ = has_single_tokens && heads_per_group == sharing;
-    if (tasks_done_.size() < groups_.size())
-        tasks_done_ = std::vector<std::atomic<int>>(groups_.size());
+    if (progress_.size() < groups_.size()) progress_ = std::vector<Progress>(groups_.size());
 }
 
 // Cuts the context of any group that would be too large a share of the work for one task.
@@ -147,11 +147,14 @@ void Attention::plan_tasks(const AttentionLayer& layer) {
         if (part_floats + floats > kMaxPartFloats) step = group.chunks();
         group.tasks = ceil_div(group.chunks(), step);
         group.parts_offset = part_floats;
-        if (group.tasks > 1) part_floats += floats;
+        if (group.tasks > 1) {
+            part_floats += floats;
+            progress_[index].tasks_done.store(0, std::memory_order_relaxed);
+            progress_[index].merged_end.store(group.first_chunk, std::memory_order_relaxed);
+        }
         for (int chunk = group.first_chunk; chunk < group.end_chunk; chunk += step) {
             tasks_.push_back({index, chunk, std::min(chunk + step, group.end_chunk)});
         }
-        tasks_done_[index].store(0, std::memory_order_relaxed);
     }
     grow(parts_, part_floats);
 }
@@ -205,27 +208,56 @@ void Attention::gather_queries(const AttentionLayer& layer, const QueryGroup& gr
 }
 
 void Attention::run_task(const AttentionLayer& layer, const Buffers& buffers, Task task,
-                         float* scratch) {
+                         int thread) {
     const KernelTable& kernels = runtime_.kernels;
     const Group& group = groups_[task.group];
     if (tasks_store_ && task.end_chunk == group.end_chunk)
         store(layer, buffers, group.queries.row, group.queries.kv_head);
-    float* queries = scratch + attention_scratch(cache_);
-    gather_queries(layer, group.queries, buffers.queries, queries);
-
-    if (group.tasks == 1) {
-        kernels.attend(cache_, layer, group.queries, task.first_chunk, task.end_chunk, queries,
-                       nullptr, buffers.output, scratch);
-        return;
+    float* scratch = runtime_.scratch(thread);
+    // This holds the queries until they are rounded, and then a whole group's merged softmax.
+    float* spare = scratch + attention_scratch(cache_);
+    RoundedGroup& rounded = rounded_[thread];
+    if (rounded.run != runs_ || rounded.group != task.group) {
+        gather_queries(layer, group.queries, buffers.queries, spare);
+        kernels.round_queries(cache_, layer, group.queries, spare, scratch);
+        rounded = {runs_, task.group};
     }
-    float* parts = parts_.data() + group.parts_offset;
-    const size_t skipped =
-        softmax_stride(cache_) * group.queries.rows() * (task.first_chunk - group.first_chunk);
-    kernels.attend(cache_, layer, group.queries, task.first_chunk, task.end_chunk, queries,
-                   parts + skipped, buffers.output, scratch);
-    // Whichever thread finishes a group's last task merges it, which saves a barrier.
-    if (++tasks_done_[task.group] == group.tasks)
-        kernels.merge_parts(cache_, group.queries, parts, group.chunks(), buffers.output, scratch);
+
+    if (group.tasks > 1) return attend_to_part(layer, task, buffers.output, scratch);
+    kernels.attend(cache_, layer, group.queries, task.first_chunk, task.end_chunk,
+                   ChunkResults::kBegin, spare, scratch);
+    kernels.finish_attention(cache_, group.queries, spare, nullptr, 0, buffers.output);
+}
+
+// Runs one task of a split group. If all the chunks before its own are merged, it merges those too.
+// So a thread that goes through a context in order leaves no parts for the end.
+void Attention::attend_to_part(const AttentionLayer& layer, Task task, Rows output,
+                               float* scratch) {
+    const KernelTable& kernels = runtime_.kernels;
+    const Group& group = groups_[task.group];
+    Progress& progress = progress_[task.group];
+    float* merged = parts_.data() + group.parts_offset;
+    const auto part_of = [&](int chunk) {
+        return merged + softmax_stride(cache_) * group.queries.rows() * (chunk - group.first_chunk);
+    };
+    const auto attend = [&](ChunkResults results, float* softmaxes) {
+        kernels.attend(cache_, layer, group.queries, task.first_chunk, task.end_chunk, results,
+                       softmaxes, scratch);
+    };
+
+    if (progress.merged_end == task.first_chunk) {
+        const bool is_first = task.first_chunk == group.first_chunk;
+        attend(is_first ? ChunkResults::kBegin : ChunkResults::kExtend, merged);
+        progress.merged_end = task.end_chunk;
+    } else {
+        attend(ChunkResults::kApart, part_of(task.first_chunk));
+    }
+    // Whichever thread finishes a group's last task merges the rest, which saves a barrier.
+    if (++progress.tasks_done == group.tasks) {
+        const int first_left = progress.merged_end;
+        kernels.finish_attention(cache_, group.queries, merged, part_of(first_left),
+                                 group.end_chunk - first_left, output);
+    }
 }
 
 void Attention::run(const AttentionLayer& layer, const Buffers& buffers) {
@@ -236,10 +268,10 @@ void Attention::run(const AttentionLayer& layer, const Buffers& buffers) {
         least_chunks = std::min(least_chunks, ceil_div(group.chunks(), group.tasks));
     const size_t least_bytes = cache_.head_bytes() * (kChunkSize / kPageSize) * least_chunks;
 
-    runtime_.reserve_scratch(attention_scratch(cache_) + kAttentionRows * cache_.head_dim);
-    runtime_.run({"attend", int(tasks_.size()), least_bytes}, [&](int index, int thread) {
-        run_task(layer, buffers, tasks_[index], runtime_.scratch(thread));
-    });
+    runtime_.reserve_scratch(attention_scratch(cache_) + kAttentionRows * softmax_stride(cache_));
+    ++runs_;
+    runtime_.run({"attend", int(tasks_.size()), least_bytes},
+                 [&](int index, int thread) { run_task(layer, buffers, tasks_[index], thread); });
 }
 
 void Attention::copy(int source, int target) {

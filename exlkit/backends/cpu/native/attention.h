@@ -75,6 +75,18 @@ private:
         int group, first_chunk, end_chunk;
     };
 
+    // How far the tasks of a split group have come.
+    struct alignas(kCacheLine) Progress {
+        std::atomic<int> tasks_done;
+        std::atomic<int> merged_end;  // the chunks before this one are merged already
+    };
+
+    // Says whose queries a thread's scratch holds, so that its next task need not round them again.
+    struct alignas(kCacheLine) RoundedGroup {
+        uint64_t run = 0;
+        int group = 0;
+    };
+
     void fill_turns(Rope& rope, Positions positions);
     void plan_groups(const std::vector<Span>& spans);
     void plan_tasks(const AttentionLayer& layer);
@@ -83,7 +95,8 @@ private:
     void store_all(const AttentionLayer& layer, const Buffers& buffers);
     void gather_queries(const AttentionLayer& layer, const QueryGroup& group, Rows queries,
                         float* transformed) const;
-    void run_task(const AttentionLayer& layer, const Buffers& buffers, Task task, float* scratch);
+    void run_task(const AttentionLayer& layer, const Buffers& buffers, Task task, int thread);
+    void attend_to_part(const AttentionLayer& layer, Task task, Rows output, float* scratch);
 
     Runtime& runtime_;
     int heads_;
@@ -96,8 +109,11 @@ private:
     // In decode, a new key and value are read by one task only. That task then stores them itself,
     // which saves a barrier.
     bool tasks_store_ = false;
+    // A softmax for each chunk of a split group. The first one's place holds the merged softmax.
     std::vector<float> parts_;
-    std::vector<std::atomic<int>> tasks_done_;  // for each group
+    std::vector<Progress> progress_;     // for each group
+    std::vector<RoundedGroup> rounded_;  // for each thread
+    uint64_t runs_ = 0;
 };
 
 }  // namespace exlkit

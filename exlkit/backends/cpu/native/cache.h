@@ -83,6 +83,10 @@ struct QueryGroup {
     int rows() const { return tokens * heads; }
 };
 
+// Where the softmaxes of some chunks go. They begin a merged one, extend that of all the chunks
+// before them, or are left end to end, to be merged later.
+enum class ChunkResults { kBegin, kExtend, kApart };
+
 // The softmax over some chunks is, for each query row, the weighted sum of the values, and then
 // the highest score and the sum of the weights. This is the stride of such rows.
 inline size_t softmax_stride(const Cache& cache) { return cache.padded_dim() + kMaxStrip / 2; }

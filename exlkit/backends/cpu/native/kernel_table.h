@@ -64,13 +64,15 @@ struct KernelTable {
     // Puts one head's key and value into a slot of a page.
     void (*store_position)(const Cache&, int page, int layer, int kv_head, int slot,
                            const float* key, const float* value);
-    // Attention over the chunks [first_chunk, end_chunk). With `parts`, each chunk's softmax is
-    // left there for merge_parts. Without, they are merged and written to the output. The queries
-    // are the group's own, as [row][dim]. The scratch holds attention_scratch(cache) floats.
+    // Leaves a group's queries, which are [row][dim], in a scratch of attention_scratch floats.
+    void (*round_queries)(const Cache&, const AttentionLayer&, const QueryGroup&,
+                          const float* queries, float* scratch);
+    // Attends to the chunks [first_chunk, end_chunk), with the queries in the scratch.
     void (*attend)(const Cache&, const AttentionLayer&, const QueryGroup&, int first_chunk,
-                   int end_chunk, const float* queries, float* parts, Rows output, float* scratch);
-    void (*merge_parts)(const Cache&, const QueryGroup&, float* parts, int chunks, Rows output,
-                        float* scratch);
+                   int end_chunk, ChunkResults, float* softmaxes, float* scratch);
+    // Extends the softmax `merged` by those of the remaining chunks, and writes the output.
+    void (*finish_attention)(const Cache&, const QueryGroup&, float* merged, float* parts,
+                             int chunks, Rows output);
 
     // `turns` holds the cosines of the pairs, and then their sines.
     void (*rotate)(float* head, const float* turns, int pairs, bool interleaved);
@@ -108,7 +110,7 @@ inline size_t quantize_scratch(const InputLayout& layout) {
 }
 
 inline size_t attention_scratch(const Cache& cache) {
-    return kAttentionRows * (3 * softmax_stride(cache) + 2 * padded_stride(kChunkSize) + 2);
+    return kAttentionRows * (2 * softmax_stride(cache) + 2 * padded_stride(kChunkSize) + 2);
 }
 
 // Each is null where this build or this processor cannot run it.

@@ -23,20 +23,18 @@ void write_output(Softmax softmax, const QueryGroup& group, int dim, Rows output
 
 // A thread's working memory for one query group, which attention_scratch sizes.
 struct Workspace {
-    Softmax whole, latest;
+    Softmax latest;
     Rows scores;
     RoundedRows queries, weights;
 };
 
 EXLKIT_INLINE Workspace lay_out(const Cache& cache, int rows, float* scratch) {
-    const Softmax whole = softmax_at(cache, scratch, rows, 0);
-    const Softmax latest = softmax_at(cache, scratch, rows, 1);
+    const Softmax latest = softmax_at(cache, scratch, rows, 0);
     const Rows queries = latest.mixed.from(rows);
     const Rows scores{queries[rows], padded_stride(kChunkSize)};
     const Rows weights = scores.from(rows);
     float* steps = weights[rows];
-    return {whole,
-            latest,
+    return {latest,
             scores,
             {reinterpret_cast<Multiplier*>(queries.data), queries.stride, steps},
             {reinterpret_cast<Multiplier*>(weights.data), weights.stride, steps + rows}};
@@ -143,36 +141,40 @@ void attend_chunk(const Chunk<T>& chunk, const Workspace& work, Softmax result) 
     mix_values(chunk, work, result.mixed, prefetcher);
 }
 
-void attend(const Cache& cache, const AttentionLayer& layer, const QueryGroup& group,
-            int first_chunk, int end_chunk, const float* queries, float* parts, Rows output,
-            float* scratch) {
-    const int rows = group.rows(), dim = cache.head_dim;
-    const Workspace work = lay_out(cache, rows, scratch);
-    for (int row = 0; row < rows; ++row) {
-        const PaddedHead query(cache, queries + row * dim);
+void round_queries(const Cache& cache, const AttentionLayer& layer, const QueryGroup& group,
+                   const float* queries, float* scratch) {
+    const Workspace work = lay_out(cache, group.rows(), scratch);
+    for (int row = 0; row < group.rows(); ++row) {
+        const PaddedHead query(cache, queries + row * cache.head_dim);
         work.queries.steps[row] =
             kLog2E * layer.scale * round_head(query, kCodeLength, work.queries[row]);
     }
+}
 
-    if (!parts) clear(work.whole, rows);
+void attend(const Cache& cache, const AttentionLayer& layer, const QueryGroup& group,
+            int first_chunk, int end_chunk, ChunkResults results, float* softmaxes,
+            float* scratch) {
+    const int rows = group.rows();
+    const Workspace work = lay_out(cache, rows, scratch);
+    const Softmax merged = softmax_at(cache, softmaxes, rows, 0);
+    const bool merges = results != ChunkResults::kApart;
+    if (results == ChunkResults::kBegin) clear(merged, rows);
     for (int chunk = first_chunk; chunk < end_chunk; ++chunk) {
         const Softmax part =
-            parts ? softmax_at(cache, parts, rows, chunk - first_chunk) : work.latest;
+            merges ? work.latest : softmax_at(cache, softmaxes, rows, chunk - first_chunk);
         if (cache.bits == 8) {
             attend_chunk<int8_t>({cache, layer, group, chunk * kChunkSize}, work, part);
         } else {
             attend_chunk<int16_t>({cache, layer, group, chunk * kChunkSize}, work, part);
         }
-        if (!parts) merge(work.whole, part, rows);
+        if (merges) merge(merged, part, rows);
     }
-    if (!parts) write_output(work.whole, group, dim, output);
 }
 
-void merge_parts(const Cache& cache, const QueryGroup& group, float* parts, int chunks, Rows output,
-                 float* scratch) {
+void finish_attention(const Cache& cache, const QueryGroup& group, float* merged, float* parts,
+                      int chunks, Rows output) {
     const int rows = group.rows();
-    const Softmax whole = softmax_at(cache, scratch, rows, 0);
-    clear(whole, rows);
+    const Softmax whole = softmax_at(cache, merged, rows, 0);
     for (int chunk = 0; chunk < chunks; ++chunk)
         merge(whole, softmax_at(cache, parts, rows, chunk), rows);
     write_output(whole, group, cache.head_dim, output);

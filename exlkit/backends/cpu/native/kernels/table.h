@@ -31,26 +31,10 @@ static_assert(kStrip <= kMaxStrip);
 
 namespace exlkit {
 namespace {
-constexpr KernelTable kTable = {kName,
-                                kStrip,
-                                banks,
-                                quantize_row,
-                                add_quantized_strips,
-                                add_float_strip,
-                                write_strip,
-                                store_position,
-                                attend,
-                                merge_parts,
-                                rotate,
-                                normalize,
-                                activate,
-                                soft_cap,
-                                add_scaled,
-                                find_block_peaks,
-                                estimate_blocks,
-                                weigh_block,
-                                weigh_logits,
-                                select_logits,
-                                read_through};
+constexpr KernelTable kTable = {
+    kName,       kStrip,         banks,         quantize_row, add_quantized_strips, add_float_strip,
+    write_strip, store_position, round_queries, attend,       finish_attention,     rotate,
+    normalize,   activate,       soft_cap,      add_scaled,   find_block_peaks,     estimate_blocks,
+    weigh_block, weigh_logits,   select_logits, read_through};
 }
 }  // namespace exlkit
