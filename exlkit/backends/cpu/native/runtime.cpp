@@ -48,9 +48,11 @@ std::shared_ptr<const InputLayout> Runtime::share_layout(InputLayout layout) {
 }
 
 void Runtime::reserve_scratch(size_t floats) {
-    if (floats <= scratch_floats_) return;
-    // Whole cache lines, so that threads share none.
-    const size_t padded = round_up(int(floats), kCacheLine / sizeof(float));
+    // Threads share no cache line. The gap keeps a core's prefetchers, which run past the end of
+    // what it reads, from taking lines that the next thread is writing.
+    constexpr size_t kGap = 4096 / sizeof(float);
+    if (floats + kGap <= scratch_floats_) return;
+    const size_t padded = round_up(int(floats), kCacheLine / sizeof(float)) + kGap;
     scratch_ = allocate(sizeof(float) * padded * pool.size());
     scratch_floats_ = padded;
 }
