@@ -62,15 +62,24 @@ struct Chunk {
     }
 };
 
-// The next chunk's two pages are fetched at the rate at which this one is multiplied.
+// Memory would stand idle during a softmax, so about a sixth of the next chunk is fetched there.
+// This is the number of each page's lines for one row, which is kept to a short burst.
+EXLKIT_INLINE int lines_in_softmax(const Cache& cache, int rows) {
+    constexpr int kMaxLines = 8;
+    return std::min(int(cache.head_bytes() / kCacheLine) / (6 * rows), kMaxLines);
+}
+
+// The rest of the next chunk's two pages is fetched at the rate at which this one is multiplied.
 template <class T>
 EXLKIT_INLINE Prefetcher prefetcher_after(const Chunk<T>& chunk) {
     static_assert(kChunkSize == 2 * kPageSize);
     const Cache& cache = chunk.cache;
     const int strip_pairs = (cache.pairs() + cache.padded_dim() / 2) * (kChunkSize / kStrip);
+    const int rows = chunk.group.rows();
+    const int bytes = int(cache.head_bytes() - kCacheLine * rows * lines_in_softmax(cache, rows));
     return {{chunk.page_at(kChunkSize).keys, chunk.page_at(kChunkSize + kPageSize).keys},
-            ceil_div(int(cache.head_bytes()), strip_pairs),
-            chunk.group.rows()};
+            ceil_div(bytes, strip_pairs),
+            rows};
 }
 
 template <class T>
@@ -89,7 +98,8 @@ EXLKIT_INLINE void score_keys(const Chunk<T>& chunk, const Workspace& work,
 
 // Turns the scores into rounded weights, and notes each row's peak and total.
 template <class T>
-EXLKIT_INLINE void weigh_scores(const Chunk<T>& chunk, const Workspace& work, Softmax result) {
+EXLKIT_INLINE void weigh_scores(const Chunk<T>& chunk, const Workspace& work, Softmax result,
+                                Prefetcher& prefetcher) {
     const QueryGroup& group = chunk.group;
     const Rows scores = work.scores;
     const int count = round_up(chunk.filled(), kWeighedScores);
@@ -113,8 +123,11 @@ EXLKIT_INLINE void weigh_scores(const Chunk<T>& chunk, const Workspace& work, So
     // These are two loops, so that no row waits for the square root of its step.
     const int rows = group.rows();
     float* steps = work.weights.steps;
-    for (int row = 0; row < rows; ++row)
+    const int lines = lines_in_softmax(chunk.cache, rows);
+    for (int row = 0; row < rows; ++row) {
+        prefetcher.fetch_lines(lines);
         result.total(row) = weigh(scores[row], count, result.peak(row), value_steps, steps[row]);
+    }
     for (int row = 0; row < rows; ++row)
         round_to_step(scores[row], count, steps[row], work.weights[row]);
 }
@@ -137,7 +150,7 @@ template <class T>
 void attend_chunk(const Chunk<T>& chunk, const Workspace& work, Softmax result) {
     Prefetcher prefetcher = prefetcher_after(chunk);
     score_keys(chunk, work, prefetcher);
-    weigh_scores(chunk, work, result);
+    weigh_scores(chunk, work, result, prefetcher);
     mix_values(chunk, work, result.mixed, prefetcher);
 }
 

@@ -34,6 +34,13 @@ struct Prefetcher {
     int bytes_per_pair;
     int rows;  // of the products; each tile fetches its own rows' share of those bytes
     ptrdiff_t fetched = 0;
+
+    // Fetches the next lines of each place at once, for work between the products.
+    EXLKIT_INLINE void fetch_lines(int lines) {
+        for (int line = 0; line < lines; ++line, fetched += kCacheLine) {
+            for (const void* place : places) prefetch(place, fetched);
+        }
+    }
 };
 
 // Writes or adds input x matrix to the output.
