@@ -103,19 +103,16 @@ def test_a_long_context_gives_the_same_bits_however_its_chunks_are_taken(window)
     # Threads begin and steal in the middle of the one kv head's context. So some chunks are merged
     # at once and others are left for the end, in a mix that changes from token to token.
     rows = np.random.default_rng(0).normal(size=(2100, 64)).astype(np.float32)
-
-    def decoded(threads):
+    for threads in (2, 5, 16):
         runtime = _native.Runtime(threads, _native.instruction_sets()[0])
-        program = _native.Program(runtime, 2000, 33, 1, 1, 1, 64, 16)
+        program = _native.Program(runtime, len(rows), 33, 1, 1, 1, 64, 16)
         source, target = program.add_buffer(64), program.add_buffer(64)
         program.add_attention(0, source, source, source, target, 0.01, window=window)
         program.set_output(target)
-        program.run(rows[:2000], [(2000, 0, 0, range(33), -1)])
-        return [program.run(rows[[n]], [(1, n, 0, range(33), -1)]) for n in range(2000, 2100)]
-
-    alone = decoded(1)
-    for threads in (2, 5, 16):
-        assert np.array_equal(decoded(threads), alone)
+        whole = program.run(rows, [(len(rows), 0, 0, range(33), -1)])
+        for position in range(2000, len(rows)):
+            (alone,) = program.run(rows[[position]], [(1, position, 0, range(33), -1)])
+            assert np.array_equal(alone, whole[position])
 
 
 @pytest.mark.parametrize("dim", [64, 128])
