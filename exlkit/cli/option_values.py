@@ -39,6 +39,7 @@ _NUMPY_ARRAY = re.compile(r"""\[\s*(?:'[^']*'|"[^"]*")\s+['"]""")
 # A list whose quotes are curly, or whose commas or brackets are wrong.
 _BROKEN_LIST = re.compile(r"""\[\s*["'“‘„].+["'”’“]\s*\]+""", re.DOTALL)
 _CHOICE_SEPARATOR = re.compile(r"[,;|\n]")
+# A typed \n, \r or \t. One that begins a word, as in LaTeX's \newpage, is probably meant as it is.
 _ESCAPE = re.compile(r"\\[nrt](?![a-z])")
 # The options whose strings are looked for in a reply.
 _MATCHED_TEXTS = ("stop", "banned_strings", "dry_sequence_breakers")

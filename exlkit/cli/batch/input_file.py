@@ -81,7 +81,7 @@ class InputFile:
         if self._format_name != "csv":
             return
         with self._lines() as lines:
-            header_line = table.header_below_text(lines)
+            header_line = table.header_line_below_titles(lines)
         if header_line is not None:
             _log.warning(
                 "Line %d of %s is taken as the header, and the text above it is passed over.",

@@ -110,7 +110,7 @@ def first_release_rows(lines: Iterator[str]) -> Iterator[Row]:
         yield Row(line, {"cells": cells} if "" in fields else fields)
 
 
-def header_below_text(lines: Iterator[str]) -> int | None:
+def header_line_below_titles(lines: Iterator[str]) -> int | None:
     """Return the number of the header's line, if there is text above it that is passed over."""
     opening = list(itertools.islice(lines, _HEADER_WITHIN_LINES))
     header, _ = _find_header(iter(opening))

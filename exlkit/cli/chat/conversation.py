@@ -36,7 +36,8 @@ class Conversation:
         self.dropped_count = 0
         self._saved: _SavedState | None = None
         self._other_keys: dict[str, Any] = {}  # what a user or a tool added to the file
-        self._other_system_keys: Message = {}  # and to its system message
+        # The system message as it was loaded, since it may have other keys, such as a name.
+        self._loaded_system: Message = {}
 
     @classmethod
     def load(cls, path: Path) -> "Conversation":
@@ -55,8 +56,8 @@ class Conversation:
 
         conversation = cls()
         if messages and messages[0]["role"] == "system":
-            conversation._other_system_keys = messages.pop(0)
-            conversation.system = conversation._other_system_keys.pop("content")
+            conversation._loaded_system = messages.pop(0)
+            conversation.system = conversation._loaded_system["content"]
         conversation.turns = messages
         conversation._other_keys = dict(file.values)
         conversation._remember_file(path)
@@ -76,7 +77,7 @@ class Conversation:
     def with_system(self, turns: list[Message]) -> list[Message]:
         if self.system is None:
             return turns
-        return [{"role": "system", "content": self.system, **self._other_system_keys}, *turns]
+        return [self._loaded_system | {"role": "system", "content": self.system}, *turns]
 
     def last_index_of(self, *roles: str) -> int | None:
         """Return the index of the newest turn that has one of these roles, or None."""
