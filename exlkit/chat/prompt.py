@@ -10,7 +10,9 @@ from exlkit.chat.calls import Tools
 from exlkit.chat.messages import Content, Json, join_content, text_of
 from exlkit.chat.probing import ProbedTemplate
 from exlkit.chat.reasoning import Thinking, ThinkingTags
-from exlkit.util.errors import RequestError
+from exlkit.util.errors import RequestError, short_repr
+
+_USUAL_ROLES = ("system", "user", "assistant", "tool")
 
 _log = logging.getLogger(__name__)
 
@@ -77,6 +79,37 @@ class PromptWriter:
             messages = self._without_system_role(messages)
         elif messages[-1]["role"] != "user" and self.template.puts_system_in_last_turn:
             messages = _with_system_in_last_question(messages)
+        text = self._apply_template(messages, add_generation_prompt)
+        self._check_other_roles(messages, add_generation_prompt, text)
+        return text
+
+    def _check_other_roles(
+        self, messages: list[Json], add_generation_prompt: bool, text: str
+    ) -> None:
+        """Raise if `text` leaves out the messages with unusual roles, and warn of a misspelt one.
+
+        Many templates skip a role that they do not know. Others write any role, as some users want.
+        """
+        roles = [message["role"] for message in messages if _has_other_role(message)]
+        if not roles:
+            return
+        changed = [
+            message | {"content": join_content(message["content"], "?")}
+            if _has_other_role(message)
+            else message
+            for message in messages
+        ]
+        if self._apply_template(changed, add_generation_prompt) == text:
+            raise RequestError(
+                f"The template in {self.origin} leaves out messages with the role "
+                f"{short_repr(roles[0])}. Use one of: {', '.join(_USUAL_ROLES)}."
+            )
+        for role in roles:
+            if (usual := role.strip().lower()) in _USUAL_ROLES:
+                _log.warning("The role %s is not read as %r.", short_repr(role), usual)
+                return
+
+    def _apply_template(self, messages: list[Json], add_generation_prompt: bool) -> str:
         return self.template.render(
             [self._acceptable(message) for message in messages],
             self.tools,
@@ -120,6 +153,11 @@ class PromptWriter:
                 "The chat template has no system role, so that text opens the user's turn."
             )
         return folded
+
+
+def _has_other_role(message: Json) -> bool:
+    """Return whether a message has both an unusual role and some content that could be lost."""
+    return message["role"] not in _USUAL_ROLES and bool(message["content"])
 
 
 def _with_system_in_last_question(messages: list[Json]) -> list[Json]:

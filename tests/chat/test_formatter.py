@@ -245,3 +245,34 @@ def test_a_marker_of_tool_results_with_full_width_bars_cannot_be_typed(tmp_path)
     template = template.replace("MARKER", marker)
     assert 600 in encode([*HELLO, {"role": "tool", "content": "5"}], template, folder)
     assert 600 not in encode([{"role": "user", "content": marker}], template, folder)
+
+
+KNOWN_ROLES_ONLY = (
+    "{% for m in messages %}"
+    "{% if m.role in ['user', 'observation'] %}<{{ m.role }}>{{ m.content }}{% endif %}"
+    "{% if m.role == 'pause' %}...{% endif %}"
+    "{% if m.role == 'control' and m.content == 'think' %}!{% endif %}"
+    "{% endfor %}"
+)
+
+
+@pytest.mark.parametrize("role", ["User", "usr", "human", "user "])
+def test_a_role_that_the_template_skips_is_an_error(role):
+    with pytest.raises(ExlkitError, match=f"leaves out messages with the role '{role}'"):
+        encode([{"role": role, "content": "Hello"}], KNOWN_ROLES_ONLY)
+
+
+@pytest.mark.parametrize(
+    ("role", "content", "written"),
+    [("observation", "Rain", "<observation>Rain"), ("pause", "", "..."), ("control", "think", "!")],
+)
+def test_a_templates_own_roles_are_kept(role, content, written, caplog):
+    ids = encode([*HELLO, {"role": role, "content": content}], KNOWN_ROLES_ONLY)
+    assert text_of(ids) == f"<user>Hello{written}"
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(("role", "is_warned"), [("Narrator", False), ("User", True)])
+def test_a_template_that_writes_any_role_warns_only_of_a_misspelt_one(role, is_warned, caplog):
+    assert f"{role}\nHello" in text_of(encode([{"role": role, "content": "Hello"}]))
+    assert ("is not read as 'user'" in caplog.text) == is_warned
