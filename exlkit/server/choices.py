@@ -57,13 +57,14 @@ class Choice:
         request: CompletionRequest,
         tokenizer: Tokenizer,
         echo: Echo | None,
+        healed_tokens: Sequence[int],
     ) -> None:
         self.index = index
         self.stream = stream
         self._request = request
         self._echo = echo
         shows_special_tokens = bool(request.options.get("decode_special_tokens"))
-        self._logprob_writer = LogprobWriter(tokenizer, shows_special_tokens)
+        self._logprob_writer = LogprobWriter(tokenizer, shows_special_tokens, healed_tokens)
         if echo is not None and echo.first_token is not None:
             tokens = [echo.first_token, *(logprob.token_id for logprob in echo.logprobs)]
             self._logprob_writer.align(tokens, echo.text)

@@ -15,13 +15,17 @@ class LogprobWriter:
     A token's alternatives are left as a function that returns them. They are then made one token at
     a time while the JSON is written, which saves memory and lets other threads run.
     `shows_special_tokens` says whether the reply's text holds the special tokens that it generates.
+    `healed_tokens` are those at the prompt's end that the reply writes again, outside its text.
     """
 
-    def __init__(self, tokenizer: Tokenizer, shows_special_tokens: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, shows_special_tokens: bool, healed_tokens: Sequence[int]
+    ) -> None:
         self._tokenizer = tokenizer
         self._hidden_ids = frozenset() if shows_special_tokens else tokenizer.special_token_ids
         self._echoed_tokens_left = 0
         self._text_offset = 0
+        self._healed_characters = sum(map(self._characters, healed_tokens))
 
     def for_chat(self, logprobs: Sequence[TokenLogprob]) -> Json:
         return {"content": [partial(self._chat_entry, logprob) for logprob in logprobs]}
@@ -67,6 +71,9 @@ class LogprobWriter:
 
     def _advance_offset(self, token: int) -> int:
         """Return the offset in characters at which a token starts, and move past it."""
+        if self._echoed_tokens_left == 0:
+            self._text_offset -= self._healed_characters
+            self._healed_characters = 0
         offset = max(0, self._text_offset)
         if self._echoed_tokens_left > 0 or token not in self._hidden_ids:
             self._text_offset += self._characters(token)

@@ -159,9 +159,18 @@ class Service:
         Each joins the list as it starts, so that an error leaves none running unseen.
         """
         echo = self._echo(prompt, options, len(request.prompts)) if request.echo else None
+        healed = self._healed_tokens(prompt, options)
+        tokenizer = self.model.tokenizer
         for number in range(request.n):
             stream = self.model.stream(prompt, options, seed=_seed_for(options.seed, number))
-            choices.append(Choice(len(choices), stream, request, self.model.tokenizer, echo))
+            choices.append(Choice(len(choices), stream, request, tokenizer, echo, healed))
+
+    def _healed_tokens(self, prompt: Any, options: Options) -> list[int]:
+        """Return the end of a prompt that token healing writes again, if logprobs will show it."""
+        if not options.token_healing or options.logprobs is None:
+            return []
+        whole = self.model.encode(prompt, options, token_healing=False)
+        return whole[len(self.model.encode(prompt, options)) :]
 
     def _echo(self, prompt: str | list[int], options: Options, prompt_count: int) -> Echo:
         """Return a prompt's text, and its tokens' log-probabilities if they were asked for."""

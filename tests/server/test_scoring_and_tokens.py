@@ -57,6 +57,22 @@ def test_a_special_token_takes_up_only_the_text_that_it_is_given(is_shown, width
     assert choice["logprobs"]["text_offset"][-3:] == [9, 9 + width, 9 + 2 * width]
 
 
+@pytest.mark.parametrize("echo", [False, True])
+def test_a_healed_token_starts_in_the_prompt(echo, exl2_model):
+    prompt, healed = "the cat sat on the", " the"
+    assert exl2_model.tokenizer.token_bytes(exl2_model.encode(prompt)[-1]) == healed.encode()
+    favourite = exl2_model.encode("the cat")[-1]
+    body = {"prompt": prompt, "echo": echo, "logprobs": 0, "max_tokens": 3, "token_healing": True}
+    with serving_here(exl2_model) as server:
+        (choice,) = ask(server, COMPLETIONS, body | {"logit_bias": {str(favourite): 100}})[1][
+            "choices"
+        ]
+    tokens, offsets = (choice["logprobs"][key][-3:] for key in ("tokens", "text_offset"))
+    assert tokens[0].startswith(healed)
+    assert offsets[0] == (len(prompt) - len(healed) if echo else 0)
+    assert [choice["text"][offset:] for offset in offsets[1:]] == ["".join(tokens[1:]), tokens[2]]
+
+
 def test_the_alternatives_of_scored_prompts_are_limited(server):
     body = {"prompt": [[5] * 60_000, [5]], "echo": True, "logprobs": 100}
     status, response = ask(server, COMPLETIONS, body)
