@@ -1,6 +1,7 @@
 """Tiny vision-language models built with transformers, and its own logits for a chat."""
 
 import dataclasses
+import io
 import shutil
 
 import numpy as np
@@ -55,6 +56,11 @@ def template(image):
 def picture(width, height, seed=0):
     coarse = np.random.default_rng(seed).integers(0, 256, (5, 5, 3), np.uint8)
     return Image.fromarray(coarse).resize((width, height))
+
+
+def encoded(image, kind="PNG", **options):
+    image.save(buffer := io.BytesIO(), kind, **options)
+    return buffer.getvalue()
 
 
 def chat(first, second):

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import threading
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from exlkit.backends.protocol import EncodedImage
@@ -49,7 +49,7 @@ class ImageEncoder:
     def encode(self, source: object) -> EncodedImage:
         """Return the embeddings of an image or a video, as `open_image_or_video` takes them."""
         image = open_image_or_video(source)
-        key = _key_of(image if isinstance(image, tuple) else (image,))
+        key = _key_of(image)
         with self._lock:
             encoded = self._cache.pop(key, None)
             if encoded is None:
@@ -105,9 +105,11 @@ class ImageEncoder:
         return spelling
 
 
-def _key_of(frames: Sequence[Any]) -> int:
+def _key_of(image_or_video: Any) -> int:
     """Return a hash of the pixels that is negative, and so never a token id."""
-    digest = hashlib.sha256(f"{frames[0].size}".encode())
+    is_video = isinstance(image_or_video, tuple)
+    frames = image_or_video if is_video else (image_or_video,)
+    digest = hashlib.sha256(f"{is_video} {frames[0].size}".encode())
     for frame in frames:
         digest.update(frame.tobytes())
     return -1 - int.from_bytes(digest.digest())

@@ -2,10 +2,13 @@
 
 import base64
 import io
+import logging
 import os
+import re
 import warnings
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 
@@ -20,6 +23,22 @@ MAX_PIXELS = 64_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 # What a message calls an image that has no path.
 _UNNAMED = "The image"
+_BARE_BASE64 = re.compile(r"[A-Za-z0-9+/=\r\n]{256,}")
+
+_BITS_PER_SAMPLE_TAG, _PHOTOMETRIC_TAG, _ORIENTATION_TAG = 258, 262, 274
+_WHITE_IS_ZERO = 0
+# By EXIF orientation, Pillow's name for what turns the image upright.
+_TURNS = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
+
+_log = logging.getLogger(__name__)
 
 
 def open_image(source: object) -> Any:
@@ -32,14 +51,18 @@ def open_image(source: object) -> Any:
     try:
         if isinstance(source, pillow.Image):
             image = source
+            if getattr(image, "tile", None) and image.fp is None:
+                raise RequestError(f"{name} was closed before it was read. Call its load() first.")
         else:
             name, data = _read(source)
             # Pillow warns of a large image, which is refused below with a better message.
             with warnings.catch_warnings(action="ignore", category=pillow.DecompressionBombWarning):
                 image = pillow.open(io.BytesIO(data), formats=_FORMATS)
+            if image.format == "TIFF" and image.is_animated:
+                _log.warning("%s has several pages, and only the first is read.", name)
         if image.width * image.height > MAX_PIXELS:  # The header tells this, before any decoding.
             raise _too_large(name, f"{image.width} x {image.height}")
-        return _to_upright_rgb(image)
+        return _to_upright_rgb(image, name)
     except ExlkitError:
         raise
     except pillow.DecompressionBombError:
@@ -83,7 +106,16 @@ def _read(source: object) -> tuple[str, bytes]:
         raise RequestError(
             f"An image is {short_repr(source)}, and should be a path, data URL or PIL image."
         )
-    path = Path(os.fspath(source).removeprefix("file://"))
+    location = os.fspath(source)
+    path = Path(location.removeprefix("file://"))
+    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
+        if _BARE_BASE64.fullmatch(location):
+            raise RequestError(
+                f"An image is {short_repr(source)}, which looks like base64. "
+                "Put data:image/png;base64, before it."
+            )
+        if location.startswith("file://"):
+            path = Path(unquote(str(path)))
     with errors_as(RequestError):
         return str(path), read_bytes(path)
 
@@ -94,14 +126,55 @@ def _too_large(name: str, pixels: str) -> RequestError:
     )
 
 
-def _to_upright_rgb(image: Any) -> Any:
-    from PIL import Image, ImageOps
+def _to_upright_rgb(image: Any, name: str) -> Any:
+    from PIL import Image
 
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # This is 16-bit grey, which Pillow would clip to white.
-        grey = np.asarray(image).clip(0, 65535) >> 8
-        image = Image.fromarray(grey.astype(np.uint8))
+    image.load()  # This already turns a TIFF upright.
+    turn = _TURNS.get(_orientation(image))
+    if image.mode.startswith("I") or image.mode == "F":
+        image = _to_8_bit_grey(image, name)
+    if turn is not None:
+        image = image.transpose(Image.Transpose[turn])
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
-    return image.convert("RGB")
+    upright = image.convert("RGB")
+    upright.info = {}  # or transformers would turn it again
+    return upright
+
+
+def _orientation(image: Any) -> Any:
+    """Return the EXIF orientation, or None. Viewers ignore EXIF data that they cannot read.
+
+    Pillow's `exif_transpose` would also write all tags back, which fails for a camera's odd ones.
+    """
+    try:
+        return image.getexif().get(_ORIENTATION_TAG)
+    except SyntaxError:
+        return None
+
+
+def _to_8_bit_grey(image: Any, name: str) -> Any:
+    """Scale grey of more than 8 bits, which Pillow would clip."""
+    from PIL import Image
+
+    values = np.asarray(image)
+    tiff_tags = getattr(image, "tag_v2", {})
+    if image.mode in ("I", "F"):
+        # Nothing says which value is white here, so the usual one must at least be plausible.
+        # Resampling can overshoot it somewhat.
+        bits = 16 if image.mode == "I" else 8
+        peak = values.max()
+        if peak != 0 and not 2 ** (bits - 8) < peak < 2 ** (bits + 1):
+            raise RequestError(
+                f"{name} has 32-bit grey values of up to {peak:g}, and does not say which is "
+                "white. Convert it to 8 bits."
+            )
+    else:
+        bits = tiff_tags.get(_BITS_PER_SAMPLE_TAG, [16])[0]
+    grey = (values.clip(0, 2**bits - 1) // 2 ** (bits - 8)).astype(np.uint8)
+    if tiff_tags.get(_PHOTOMETRIC_TAG) == _WHITE_IS_ZERO:
+        grey = 255 - grey
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return Image.fromarray(grey)

@@ -29,7 +29,11 @@ def load_processor(transformers: Any, folder: Path, options: Mapping[str, Any]) 
         if processor_class is None or not name.endswith("ImageProcessor"):
             raise config.invalid("image_processor_type", "one that transformers has")
     known_keys = {*processor_class.valid_kwargs.__annotations__, *config.values}
-    for key in options:
+    for key, value in options.items():
+        if key.startswith("do_") and isinstance(value, str):
+            raise ExlkitError(
+                f"image_options has the text {value!r} for {key}. Write true or false, unquoted."
+            )
         if key not in known_keys:
             raise ExlkitError(
                 f"image_options has {key}, which {name} lacks. {did_you_mean(key, known_keys)}"

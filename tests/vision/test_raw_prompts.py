@@ -118,5 +118,8 @@ def test_misuse_is_named(seeing, tmp_path):
     with exlkit.load(GPTQ) as blind, pytest.raises(RequestError, match="reads only text"):
         blind.generate("What?", images=[image])
     Reference(tmp_path, "llava")
-    with exlkit.load(tmp_path) as llava, pytest.raises(RequestError, match=r"video.*reads none"):
-        llava.generate("<image>", images=[[image, image]])
+    with exlkit.load(tmp_path) as llava:
+        llava.generate("<image>", images=[image], max_tokens=1)  # which caches the only frame
+        for video in ([image], [image, image]):
+            with pytest.raises(RequestError, match=r"video.*reads none"):
+                llava.generate("<image>", images=[video])

@@ -1,12 +1,10 @@
 import asyncio
 import base64
-import io
 import json
 import subprocess
 import sys
 import threading
 
-import numpy as np
 import openai
 import pytest
 import torch
@@ -22,14 +20,13 @@ from helpers import (
 )
 from PIL import Image, ImageDraw
 from servers import serving
-from vision_reference import IMAGE, KINDS, SHARP, Reference, chat, picture
+from vision_reference import IMAGE, KINDS, SHARP, Reference, chat, encoded, picture
 
 import exlkit
 from exlkit import ExlkitError
 from exlkit.checkpoint.vision import split_config
 from exlkit.cli.main import main
 from exlkit.util.files import JsonObject
-from exlkit.vision.images import open_image
 from exlkit.vision.tower import Tower
 
 FLOAT_TOLERANCE = 0.001
@@ -43,11 +40,6 @@ def asking(image, text="What?"):
             "content": [{"type": "image", "image": image}, {"type": "text", "text": text}],
         }
     ]
-
-
-def encoded(image, kind="PNG", **options):
-    image.save(buffer := io.BytesIO(), kind, **options)
-    return buffer.getvalue()
 
 
 def data_url(image):
@@ -226,40 +218,11 @@ def test_image_options(folder):
         pytest.raises(ExlkitError, match="max_pixels"),
     ):
         model.generate(asking(picture(8, 8)))
-
-
-def test_files_come_out_as_a_person_sees_them():
-    upright = picture(30, 20)
-    (exif := Image.Exif())[0x0112] = 6
-    sideways = encoded(upright.transpose(Image.Transpose.ROTATE_90), exif=exif)
-    assert open_image(sideways).tobytes() == upright.tobytes()
-    palette = Image.new("P", (2, 2), 1)
-    palette.putpalette([0, 0, 0, 200, 10, 10])
-    for data, colour in [
-        (encoded(Image.new("RGBA", (2, 2), (0, 0, 0, 0))), (255, 255, 255)),
-        (encoded(Image.new("LA", (2, 2), (0, 128))), (127, 127, 127)),
-        (encoded(Image.new("L", (2, 2), 90)), (90, 90, 90)),
-        (encoded(Image.fromarray(np.full((2, 2), 0x8000, np.uint16))), (128, 128, 128)),
-        (encoded(palette), (200, 10, 10)),
-        (encoded(palette, "GIF", transparency=1), (255, 255, 255)),
-        (encoded(Image.new("CMYK", (8, 8), (0, 255, 255, 0)), "JPEG"), (255, 0, 0)),
-    ]:
-        assert open_image(data).getpixel((0, 0)) == pytest.approx(colour, abs=2)
-
-
-def test_bad_images_are_refused(tmp_path):
-    for source, named in [
-        (encoded(picture(99, 99))[:200], "damaged"),
-        (b"%!PS-Adobe-3.0 EPSF-3.0", "is not a JPEG"),
-        (encoded(Image.new("1", (9000, 9000)))[:100], "9000 x 9000 pixels"),
-        (encoded(Image.new("1", (20000, 20000)))[:100], "limit is 64,000,000"),
-        (tmp_path / "absent.png", "absent.png"),
-        ("http://127.0.0.1/a.png", "fetches no URL"),
-        ("data:image/png;base64,A", "damaged"),
-        (7, "should be a path"),
-    ]:
-        with pytest.raises(ExlkitError, match=named):
-            open_image(source)
+    with (
+        exlkit.load(folder, image_options={"do_resize": "false"}) as model,
+        pytest.raises(ExlkitError, match="the text 'false' for do_resize"),
+    ):
+        model.generate(asking(picture(8, 8)))
 
 
 def test_generate_chat_and_batch(seeing, folder, tmp_path, capsys):
