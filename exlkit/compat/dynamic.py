@@ -1,6 +1,7 @@
 """exllamav2's dynamic generator."""
 
 import threading
+import warnings
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from exlkit.compat.settings import Settings
 from exlkit.compat.tokenizer import Tokenizer
 from exlkit.compat.unsupported import WarnsOfIgnoredAttributes, adapter_name, refuse_arguments
 from exlkit.compat.vision import Embedding
+from exlkit.loading.settings import DEFAULT_ADAPTER
 from exlkit.model import Model
 from exlkit.util.errors import RequestError, errors_as, short_repr
 from exlkit.util.keywords import integer
@@ -69,6 +71,12 @@ class JobQueue(WarnsOfIgnoredAttributes):
     def set_loras(self, loras: object) -> None:
         """Choose a loaded adapter by its name, or None, for the jobs that start from now on."""
         self._adapter = adapter_name(self.model, loras)
+        if self._adapter is None and self.model.info.adapters == [DEFAULT_ADAPTER]:
+            warnings.warn(
+                "An adapter that was loaded without a name applies to every job. To switch it on "
+                'and off, load it with lora={"NAME": PATH}.',
+                stacklevel=2,
+            )
 
     def _add(self, job: DynamicJob) -> int:
         """Check a job and queue it. Return its serial number."""

@@ -177,7 +177,7 @@ class StreamingGenerator(WarnsOfIgnoredAttributes):
         if not prompt_bytes:  # a healed token counts as the prompt's
             self._held.append(sampled)
 
-        reply = self._current_reply()
+        reply, freed_text = self._current_reply()
         text, finish_reason = reply.push(sampled.token, prompt_bytes)
         released: list[SampledToken] = []
         if finish_reason is not None:
@@ -186,7 +186,7 @@ class StreamingGenerator(WarnsOfIgnoredAttributes):
         elif not reply.is_holding:
             released = self._held
             self._held = []
-        result = {"chunk": text, "eos": finish_reason is not None}
+        result = {"chunk": freed_text + text, "eos": finish_reason is not None}
         for key, tensor in as_tensors(released, self._outputs, self.model.info.vocab_size).items():
             result[_RESULT_KEYS[key]] = tensor
         return result
@@ -221,7 +221,8 @@ class StreamingGenerator(WarnsOfIgnoredAttributes):
             abort_event.clear()
         generator = DynamicGenerator(self.model)
         generator.tokenizer = self.tokenizer
-        generator.set_loras(loras)
+        if loras:
+            generator.set_loras(loras)
         completions = generator.generate(
             prompt,
             num_tokens,
@@ -306,14 +307,17 @@ class StreamingGenerator(WarnsOfIgnoredAttributes):
             with suppress(ExlkitError):
                 self._draft_counts.add(request.stream.result.metrics)
 
-    def _current_reply(self) -> Reply:
-        """Return the reply that matches the stop conditions, which the caller may have changed."""
+    def _current_reply(self) -> tuple[Reply, str]:
+        """Return the reply, and any held text that a change of the stop conditions has freed."""
         stops: set[str | int] = {*self.stop_tokens, *self.stop_strings}
-        if self._reply is None or stops != self._reply_stops:
-            shows_special = self._options["decode_special_tokens"]
-            self._reply = Reply(StopConditions(self.model.tokenizer, list(stops), shows_special))
-            self._reply_stops = stops
-        return self._reply
+        if self._reply is not None and stops == self._reply_stops:
+            return self._reply, ""
+        shows_special = self._options["decode_special_tokens"]
+        conditions = StopConditions(self.model.tokenizer, list(stops), shows_special)
+        self._reply_stops = stops
+        if self._reply is None:
+            self._reply = Reply(conditions)
+        return self._reply, self._reply.change_stops(conditions)
 
 
 @dataclass(slots=True)

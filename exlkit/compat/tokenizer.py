@@ -1,6 +1,7 @@
 """exllamav2's tokenizer, over a model's own."""
 
 import re
+import warnings
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -16,7 +17,7 @@ _CACHED_STRINGS = 100
 
 
 class Tokenizer:
-    """`ExLlamaV2Tokenizer`, with its defaults: no BOS, and special tokens read as plain text.
+    """`ExLlamaV2Tokenizer`, with its documented defaults: no BOS, and special tokens read as text.
 
     Each generator has one as `generator.tokenizer`.
     """
@@ -26,6 +27,7 @@ class Tokenizer:
         self._tokenizer = tokenizer
         self._vocab_size = model.info.vocab_size
         self._encoded_strings: dict[str, Tensor] = {}
+        self._has_warned_of_special_tokens = False
         # SentencePiece puts a space before a text, which `decode` has to take off again.
         self._adds_space = tokenizer.decode(tokenizer.encode("a", add_bos=False)) == " a"
 
@@ -58,6 +60,8 @@ class Tokenizer:
         texts = text if isinstance(text, list) else [text]
         aliases = {embedding.text_alias: embedding for embedding in checked_embeddings(embeddings)}
         rows = [self._encode_row(item, add_bos, encode_special_tokens, aliases) for item in texts]
+        if not encode_special_tokens:
+            self._warn_of_special_tokens(texts)
         if add_eos and self.eos_token_id is not None:
             rows = [[*row, self.eos_token_id] for row in rows]
         width = max(map(len, rows), default=0)
@@ -88,8 +92,13 @@ class Tokenizer:
 
     def single_id(self, token: str) -> int | None:
         """Return the id of the one token that has this text or spelling, or None."""
-        token_id = self._tokenizer.token_to_id(token)
-        return self.get_piece_to_id_dict().get(token) if token_id is None else token_id
+        spelt_id = self._tokenizer.token_to_id(token)
+        if spelt_id in self._tokenizer.special_token_ids:
+            return spelt_id
+        # A byte-level vocabulary spells the lone byte 0xE9 as "é", which no caller means by it.
+        if spelt_id is not None and len(token) == 1 and self._all_pieces[spelt_id] == "\ufffd":
+            spelt_id = None
+        return self._ids_by_piece.get(token, spelt_id)
 
     def single_token(self, token_id: int) -> Tensor:
         """Return one id with shape (1, 1)."""
@@ -123,6 +132,21 @@ class Tokenizer:
             ids += aliases[alias].get_ids()
             ids += self._tokenizer.encode(after, add_bos=False, special_tokens=bool(special))
         return ids
+
+    def _warn_of_special_tokens(self, texts: Sequence[str]) -> None:
+        """exllamav2 0.3.2 encodes special tokens in any case, and some programs rely on that."""
+        if self._has_warned_of_special_tokens:
+            return
+        for text in texts:
+            ids = self._tokenizer.encode(text, add_bos=False)
+            if ids != self._tokenizer.encode(text, add_bos=False, special_tokens=False):
+                self._has_warned_of_special_tokens = True
+                warnings.warn(
+                    "A text spells a special token, which is encoded as plain text. If it is "
+                    "meant as that token, as in a chat prompt, pass encode_special_tokens=True.",
+                    stacklevel=3,
+                )
+                return
 
     def _spelling(self, token_id: int | None) -> str | None:
         return None if token_id is None else self._tokenizer.id_to_token(token_id)

@@ -132,6 +132,14 @@ class Reply:
         text = self._matcher.push(self._decoder.decode(data), can_stop)
         return self._stops.without_marks(text), None if self._matcher.matched is None else "stop"
 
+    def change_stops(self, stops: StopConditions) -> str:
+        """Go on with other stop conditions, and return the held text that they do not need."""
+        held = self._stops.without_marks(self._matcher.flush())
+        self.ending_ids = stops.token_ids.union(self._eos_ids)
+        self._stops = stops
+        self._matcher = StopMatcher(stops.automaton)
+        return self._matcher.push(held, can_stop=False)
+
     def finish(self, reason: FinishReason) -> tuple[str, FinishReason]:
         """Release what was held back. The reason becomes "stop" if that completes a stop string."""
         last = self._decoder.decode(b"", final=True)

@@ -4,7 +4,7 @@ import threading
 import numpy as np
 import pytest
 import torch
-from helpers import GPTQ, backend_of, random_ids, wait_until
+from helpers import GPTQ, ROOT, backend_of, random_ids, wait_until
 
 import exlkit
 from exlkit import BackendError, PromptTooLongError, RequestError
@@ -199,6 +199,13 @@ def test_misuse_is_named(model):
     with pytest.warns(UserWarning, match="max_chunk_size has no effect"):
         generator.max_chunk_size = 512
     assert generator.num_remaining_jobs() == 0
+
+
+def test_an_adapter_with_no_name_cannot_be_switched_off_and_says_so():
+    with exlkit.load(GPTQ, lora=ROOT / "tests/data/families/tiny-llama-lora-qv") as model:
+        generator = DynamicGenerator(model)
+        with pytest.warns(UserWarning, match="applies to every job"):
+            generator.set_loras(None)
 
 
 def test_async_jobs_run_together_and_can_be_cancelled(model):

@@ -122,9 +122,29 @@ def test_random_seed_makes_a_run_repeatable(model):
     assert run(1) == run(1) != run(2)
 
 
-def test_the_tokenizer_has_exllamav2s_defaults(exl2_model):
+def test_held_text_outlives_a_change_of_stop_conditions(model):
+    wanted = greedy(model, begun(model), 40).text
+    generator = begun(model, stops=[wanted[:20] + "never"])
+    chunks = [generator.stream()[0] for _ in range(5)]
+    assert not any(chunks)
+    generator.set_stop_conditions(["never"])
+    chunks += [generator.stream()[0] for _ in range(35)]
+    assert len("".join(chunks)) > 20 and wanted.startswith("".join(chunks))
+
+
+def test_single_id_never_takes_a_letter_for_the_byte_that_is_spelt_with_it(model):
+    assert model.tokenizer.token_bytes(model.tokenizer.token_to_id("é")) == b"\xe9"
+    single_id = StreamingGenerator(model).tokenizer.single_id
+    assert single_id("é") is None
+    assert single_id("Ċ") == single_id("\n") == model.tokenizer.encode("\n")[-1]
+
+
+def test_the_tokenizer_has_the_defaults_that_exllamav2_documents(exl2_model):
     tokenizer = StreamingGenerator(exl2_model).tokenizer
-    plain = tokenizer.encode("the</s>")
+    with warnings.catch_warnings(action="error"):
+        tokenizer.encode(["the", "<b>the</b> ", " the"])
+    with pytest.warns(UserWarning, match="pass encode_special_tokens=True"):
+        plain = tokenizer.encode("the</s>")
     assert plain.shape[0] == 1 and not {1, 2} & set(plain[0].tolist())
     assert tokenizer.decode(plain) == ["the</s>"] and tokenizer.decode(plain[0]) == "the</s>"
     special = tokenizer.encode("the</s>", add_bos=True, encode_special_tokens=True)
