@@ -1,6 +1,7 @@
 """The combinations of a model and its settings that one run measures."""
 
 import itertools
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,10 +9,13 @@ from typing import Any
 
 import exlkit
 from exlkit.loading.opening import find_model
+from exlkit.loading.settings import Settings
 from exlkit.util.progress import ShowProgress
 from kernels_bench.shapes import SHAPES
 from kernels_bench.suite import Suite
 from kernels_bench.synthetic import write_random_model
+
+_log = logging.getLogger("exlkit.bench")  # The command line shows only exlkit's loggers.
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +72,8 @@ def list_variants(
     folders: Mapping[str, Path], settings: Mapping[str, Any], cache_bits: Sequence[int] | None
 ) -> list[Variant]:
     """Return each model at each width of cache."""
+    if Settings(lora=settings.get("lora")).names_its_adapters:
+        _log.warning("This measures the base model. To measure an adapter, give --lora no name.")
     variants = []
     for name, folder in folders.items():
         if not cache_bits:

@@ -147,6 +147,8 @@ class Adapter:
         """Raise if an adapter that is meant for every layer has fewer layers than the model."""
         config = self._config
         targets = config.get("target_modules")
+        if targets == "all-linear":
+            targets = []
         names_layers = not isinstance(targets, list) or any(
             re.search(r"\d\.", str(target)) for target in targets
         )

@@ -45,6 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     with load(values.get("model"), **settings) as model:
         prompts.warn_if_thinking_is_fixed(model, options)
+        prompts.warn_if_no_adapter_is_chosen(settings, options)
         # This comes after loading, which gives the program that feeds a pipe some time to write.
         if not is_from_stdin and "-" not in arguments.files:
             stdin.warn_if_unread()

@@ -125,6 +125,12 @@ def warn_if_thinking_is_fixed(model: Model, options: Mapping[str, Any]) -> None:
         )
 
 
+def warn_if_no_adapter_is_chosen(settings: Mapping[str, Any], options: Mapping[str, Any]) -> None:
+    """Warn that a single request leaves all the named adapters unused."""
+    if Settings(lora=settings.get("lora")).names_its_adapters and "adapter" not in options:
+        _log.warning("This is the base model. Choose a named adapter with --adapter NAME.")
+
+
 def is_chat(model: Model, values: Mapping[str, Any], images: Sequence[Any]) -> bool:
     """Return whether text goes through the chat template."""
     if values.get("raw"):

@@ -1,7 +1,9 @@
 """Opens and checks everything that `load` is given, without reading any weights."""
 
+import logging
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from exlkit.chat.formatter import ChatFormatter
+from exlkit.chat.template_files import find_template
 from exlkit.checkpoint.adapters import Adapter
 from exlkit.checkpoint.folder import Checkpoint, holds_only_configs
 from exlkit.checkpoint.hub import HubName, find_folder, locate
@@ -19,9 +22,12 @@ from exlkit.loading.settings import Settings
 from exlkit.quantize.starter import starter_folder
 from exlkit.text.table import TokenTable
 from exlkit.util.errors import CheckpointError, ExlkitError, error_context, errors_as, short_repr
+from exlkit.util.files import JsonObject
 from exlkit.util.progress import ShowProgress
 
 ModelName = str | os.PathLike[str] | None
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -68,6 +74,8 @@ def open_model(
         checkpoint.tokens.encode("")
     chat = ChatFormatter(checkpoint.folder, checkpoint.tokens, settings.chat_template)
     adapters = _open_adapters(checkpoint, settings)
+    if settings.chat_template is None:
+        _warn_of_adapter_templates(adapters, chat)
     info = describe(checkpoint, chat, settings)
     draft = None
     if settings.draft_model is not None:
@@ -113,6 +121,20 @@ def _open_adapters(checkpoint: Checkpoint, settings: Settings) -> dict[str, Adap
         skips_tower = checkpoint.text_only_class is not None
         adapters[name] = Adapter(folder, checkpoint.decoder, skips_tower=skips_tower)
     return adapters
+
+
+def _warn_of_adapter_templates(adapters: Mapping[str, Adapter], chat: ChatFormatter) -> None:
+    """A trainer saves the template beside an adapter, which may have been taught another one."""
+    for adapter in adapters.values():
+        with suppress(ExlkitError):  # A damaged file that nothing uses must not stop the load.
+            config = JsonObject.read_if_present(adapter.folder / "tokenizer_config.json")
+            found = find_template(adapter.folder, config)
+            if found and found.text.strip() != (chat.text or "").strip():
+                _log.warning(
+                    "%s has a chat template that differs from the model's, and is not used. "
+                    "To use it, give it as chat_template (--chat-template).",
+                    adapter.folder / found.origin,
+                )
 
 
 def _open_draft(

@@ -167,6 +167,11 @@ class Settings:
         return None if self.lora is None or isinstance(self.lora, Mapping) else DEFAULT_ADAPTER
 
     @property
+    def names_its_adapters(self) -> bool:
+        """Whether there are adapters, which a request gets only by naming one."""
+        return isinstance(self.lora, Mapping) and bool(self.lora)
+
+    @property
     def gpu_budgets(self) -> Sequence[float] | None:
         """The GiB that may be used on each GPU, or None if whatever is free may be."""
         return None if isinstance(self.gpu_split, str) else self.gpu_split

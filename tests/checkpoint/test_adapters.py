@@ -94,6 +94,26 @@ def test_an_adapter_that_cannot_be_applied_is_refused_by_name(damage, message, t
         exlkit.inspect(GPTQ, lora=folder)
 
 
+def test_an_adapter_of_all_linears_must_have_every_layer(tmp_path):
+    folder = copy_of(PLAIN, tmp_path)
+    config(target_modules="all-linear")(folder)
+    renamed("layers.1.", None)(folder)
+    with pytest.raises(exlkit.CheckpointError, match="it adapts 1 layers"):
+        exlkit.inspect(GPTQ, lora=folder)
+
+
+def test_an_adapters_own_template_gets_a_warning_if_it_differs_and_is_unused(tmp_path, caplog):
+    folder = copy_of(PLAIN, tmp_path)
+    template = folder / "chat_template.jinja"
+    template.write_bytes((GPTQ / template.name).read_bytes() + b"\n")
+    exlkit.inspect(GPTQ, lora=folder)
+    template.write_text("{{ messages[0].content }}")
+    exlkit.inspect(GPTQ, lora=folder, chat_template=template)
+    assert not caplog.text
+    exlkit.inspect(GPTQ, lora=folder)
+    assert f"{template} has a chat template that differs" in caplog.text
+
+
 def test_an_adapter_that_diverged_is_refused_when_it_is_read(tmp_path):
     folder = copy_of(PLAIN, tmp_path)
     edit_tensors(folder, lambda stored: stored[f"{QUERY}.lora_A.weight"].put(0, np.nan))

@@ -262,6 +262,22 @@ def test_a_terminal_gets_a_bar_only_while_a_prompt_is_slow(monkeypatch, capsys):
         assert bool(re.search("Reading the prompt.*25%", capsys.readouterr().err)) == has_bar
 
 
+@pytest.mark.parametrize(
+    ("command", "name", "is_warned"),
+    [
+        (["generate", "Hi"], "sql=", True),
+        (["generate", "Hi", "--adapter", "sql"], "sql=", False),
+        (["generate", "Hi"], "", False),
+        (["perplexity", str(ROOT / "LICENSE")], "sql=", True),
+        (["perplexity", str(ROOT / "LICENSE")], "", False),
+    ],
+)
+def test_a_named_adapter_that_goes_unused_gets_a_warning(command, name, is_warned, capsys):
+    adapter = ROOT / "tests/data/families/tiny-llama-lora-qv"
+    assert main([*command, "-m", str(GPTQ), "-n", "4", "--lora", f"{name}{adapter}"]) == 0
+    assert ("the base model" in capsys.readouterr().err) == is_warned
+
+
 def test_adapters_are_chosen_by_name(result_of):
     adapter = ROOT / "tests/data/families/tiny-llama-lora-qv"
     flags = ["-m", GPTQ, "-n", "1", "--logprobs", "0", "--temperature", "0", "Hi"]
