@@ -51,6 +51,8 @@ def functions_of(tools: Tools, *, skips_others: bool = False) -> Functions:
             and isinstance(function.get("parameters") or {}, Mapping)
         )
         if is_function:
+            if functions.get(function["name"], function) != function:
+                _log.warning("tools[%d] replaces an earlier tool of the same name.", index)
             functions[function["name"]] = dict(function)
         elif skips_others:
             _log.warning("tools[%d] is no named function, so calls of it stay in the text.", index)

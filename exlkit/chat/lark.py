@@ -2,13 +2,11 @@
 
 import json
 import re
-from typing import Any
+from collections.abc import Callable
 
 from exlkit.chat.messages import Json
 from exlkit.text.json_rules import JSON_RULES
 from exlkit.text.table import TokenTable
-
-_OUTLINE_DEPTH = 8
 
 
 def literal(text: str) -> str:
@@ -19,13 +17,13 @@ def literal(text: str) -> str:
 class LarkWriter:
     """Collects the rules of one grammar. Its methods return expressions to use in other rules.
 
-    With `outlines_only`, a schema that is not strict is cut down to its names and types. That is
-    for a second attempt, after llguidance has refused a pattern or a reference.
+    `simplify` is applied to each schema that is not strict. It is for a further attempt, after
+    llguidance has refused a pattern or a reference.
     """
 
-    def __init__(self, table: TokenTable, *, outlines_only: bool = False) -> None:
+    def __init__(self, table: TokenTable, simplify: Callable[[Json], Json] | None = None) -> None:
         self._table = table
-        self._outlines_only = outlines_only
+        self._simplify = simplify
         self._names: dict[str, str] = {}  # of the rules, by their definitions
 
     def grammar(self, start: str) -> str:
@@ -62,8 +60,8 @@ class LarkWriter:
 
         Unless it is strict, keywords that cannot be enforced, such as uniqueItems, are ignored.
         """
-        if self._outlines_only and not is_strict:
-            schema = _outline(schema, _OUTLINE_DEPTH)
+        if self._simplify is not None and not is_strict:
+            schema = self._simplify(schema)
         rules = JSON_RULES | {"lenient": not is_strict}
         return self.rule(f"%json {json.dumps(schema | {'x-guidance': rules})}")
 
@@ -73,18 +71,3 @@ class LarkWriter:
 
 def _escaped(text: str) -> str:
     return re.escape(text).replace("/", r"\/")
-
-
-def _outline(schema: Any, depth: int) -> Json:
-    """Return a schema with only its types, listed values, properties and items."""
-    if not isinstance(schema, dict) or depth == 0:
-        return {}
-    outline = {key: schema[key] for key in ("type", "enum") if key in schema}
-    if "items" in schema:
-        outline["items"] = _outline(schema["items"], depth - 1)
-    if isinstance(properties := schema.get("properties"), dict):
-        outline["properties"] = {key: _outline(properties[key], depth - 1) for key in properties}
-        outline["additionalProperties"] = schema.get("additionalProperties") is not False
-    if isinstance(schema.get("required"), list):
-        outline["required"] = schema["required"]
-    return outline

@@ -303,6 +303,50 @@ def test_only_a_strict_tool_needs_a_schema_that_can_be_enforced(caller, value_sc
         ask(caller, "Hi", tools=[tool_taking(value_schema, strict=True)], tool_choice="f")
 
 
+LOOKAHEAD = {"type": "string", "enum": ["x"], "pattern": "(?!y)x"}
+
+
+@pytest.mark.parametrize(
+    ("value_schema", "allowed"),
+    [
+        ({"$ref": "#/$defs/Colour"}, ["red"]),
+        ({"anyOf": [{"const": 7}, {"type": "null"}]}, [7, None]),
+        ({"oneOf": [{"$ref": "#/$defs/Colour"}, LOOKAHEAD]}, ["red", "x"]),
+        ({"$ref": "#/$defs/Absent", "enum": [3]}, [3]),
+    ],
+)
+def test_a_bad_pattern_leaves_the_other_values_enforced(caller, value_schema, allowed):
+    parameters = {
+        "properties": {"a": value_schema, "b": LOOKAHEAD},
+        "required": ["a"],
+        "$defs": {"Colour": {"enum": ["red"]}},
+    }
+    tool = {"type": "function", "function": {"name": "f", "parameters": parameters}}
+    result = ask(caller, "Hi", tools=[tool], tool_choice="f")
+    assert calls_of(result)[0][1]["a"] in allowed
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"input_schema": {"required": ["city"]}}, "The tool 'f'.*Rename that to"),
+        ({"parameters": {"city": "string"}}, "The tool 'f'.*would allow any JSON"),
+    ],
+)
+def test_a_forced_tool_whose_schema_would_be_ignored_is_refused(caller, fields, message):
+    tool = {"type": "function", "function": {"name": "f", **fields}}
+    with pytest.raises(RequestError, match=message):
+        ask(caller, "Hi", tools=[tool], tool_choice="f")
+
+
+def test_two_different_tools_of_one_name_get_a_warning(caller, caplog):
+    first, second = tool_taking({"const": 1}), tool_taking({"const": 2})
+    caller.encode([user("Hi")], tools=[first, first])
+    assert "replaces" not in caplog.text
+    caller.encode([user("Hi")], tools=[first, second])
+    assert "tools[1] replaces an earlier tool" in caplog.text
+
+
 def test_a_forced_call_in_tags_takes_any_text_for_a_string(tmp_path_factory):
     reply = ["<tool_call>", "\n<function=f>\n<parameter=a>\n", '1 < "2"\n', "</parameter>"]
     scripts = {"@f": [[START, *reply, "\n</function>\n</tool_call>", END]]}

@@ -110,3 +110,12 @@ def test_from_the_command_line(tmp_path, capsys):
     for schema in (tmp_path / "schema.json", json.dumps(SCHEMAS[2])):
         assert main(["generate", "-m", str(GPTQ), "--schema", str(schema), "Hi"]) == 0
         jsonschema.validate(json.loads(capsys.readouterr().out), SCHEMAS[2])
+
+
+def test_an_overlapping_one_of_gets_advice_that_can_be_followed(model):
+    pets = [{"type": "object", "properties": {"kind": {"const": kind}}} for kind in ("cat", "dog")]
+    with pytest.raises(ExlkitError, match="Write anyOf, or require the property"):
+        model.generate("Hi", schema={"oneOf": pets}, max_tokens=1)
+    required = [pet | {"required": ["kind"]} for pet in pets]
+    for schema in ({"anyOf": pets}, {"oneOf": required}):
+        assert model.generate("Hi", schema=schema, max_tokens=1).text.startswith("{")

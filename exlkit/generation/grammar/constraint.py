@@ -16,8 +16,9 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from exlkit.chat.lark import LarkWriter
+from exlkit.chat.outline import outline
 from exlkit.chat.reply_format import ANSWER_GRAMMAR, ReplyFormat
-from exlkit.generation.grammar.schema_check import check_is_schema
+from exlkit.generation.grammar.schema_check import check_has_parameters, check_is_schema
 from exlkit.generation.grammar.thread import GrammarThread
 from exlkit.generation.grammar.trial import TrialRunner
 from exlkit.generation.grammar.vocabulary import Vocabulary
@@ -35,6 +36,18 @@ MASK_PATIENCE_SECONDS = 0.02
 
 # A bit for each token that the grammar allows next, and whether the document may end here.
 _Mask = tuple[bytes, bool]
+
+# What is made of the tools' schemas in each attempt to compile them.
+_SIMPLIFICATIONS = (
+    None,
+    partial(outline, keeps_references=True),
+    partial(outline, keeps_references=False),
+)
+# llguidance's own advice for this is an option that would let a reply break the schema.
+_OVERLAPPING_ONE_OF = (
+    "the alternatives of a oneOf may overlap. Write anyOf, or require the property that tells "
+    "them apart; in pydantic, give it no default."
+)
 
 
 class Grammars:
@@ -75,8 +88,11 @@ class Grammars:
 
     def _compile_reply(self, reply_format: ReplyFormat, answer: "_Grammar | None") -> "_Grammar":
         parts = {} if answer is None else {ANSWER_GRAMMAR: answer.source}
-        for outlines_only in (False, True):
-            lark = reply_format.grammar(LarkWriter(self._table, outlines_only=outlines_only))
+        if reply_format.must_call:
+            for name, function in reply_format.functions.items():
+                check_has_parameters(name, function)
+        for simplify in _SIMPLIFICATIONS:
+            lark = reply_format.grammar(LarkWriter(self._table, simplify))
             try:
                 grammar = self._compile("reply", [lark, parts])
             except RequestError as error:
@@ -204,4 +220,6 @@ def _roll_back(matcher: LLMatcher, count: int) -> _Mask:
 
 def _brief(message: str) -> str:
     """Cut off the dump of its state with which llguidance ends an error."""
+    if "Enable 'coerce_one_of'" in message:
+        return _OVERLAPPING_ONE_OF
     return message.partition("<state>")[0].strip()[:600]

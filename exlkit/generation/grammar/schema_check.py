@@ -6,7 +6,7 @@ JSON Schema ignores the keys that it does not know, so any table is a schema tha
 from collections.abc import Mapping
 from typing import Any
 
-from exlkit.util.errors import RequestError, short_repr
+from exlkit.util.errors import RequestError, error_context, short_repr
 
 # The keywords that can rule a value out, from draft 4 to 2020-12.
 _ASSERTIONS = {
@@ -43,3 +43,12 @@ def check_is_schema(schema: Mapping[str, Any]) -> None:
         f"This schema would allow any JSON, since its keys {short_repr(ignored)} are not those of "
         f"JSON Schema. {advice}"
     )
+
+
+def check_has_parameters(name: str, function: Mapping[str, Any]) -> None:
+    """Raise `RequestError` if a forced call would ignore the schema that its tool means to give."""
+    with error_context(f"The tool {short_repr(name)}"):
+        for key in ("input_schema", "inputSchema"):
+            if key in function and "parameters" not in function:
+                raise RequestError(f'Its schema is under "{key}". Rename that to "parameters".')
+        check_is_schema(function.get("parameters") or {})
