@@ -1,9 +1,11 @@
 """Finds a model's chat templates among its files."""
 
 import os
+import re
 from pathlib import Path
 from typing import NamedTuple
 
+from exlkit.util.errors import ExlkitError
 from exlkit.util.files import JsonObject, read_text
 
 
@@ -13,10 +15,20 @@ class FoundTemplate(NamedTuple):
 
 
 def read_override(override: str | Path) -> FoundTemplate:
-    """Return the template of the `chat_template` setting, which is Jinja text or a path."""
+    """Return the template of the `chat_template` setting, which is Jinja text or a path.
+
+    A `.json` file may hold the template in its `chat_template` key, as a tokenizer's config does.
+    """
     if isinstance(override, str) and ("{{" in override or "{%" in override):
         return FoundTemplate("chat_template", override)
-    return FoundTemplate(os.fspath(override), read_text(Path(override)))
+    path = Path(override)
+    text = read_text(path)
+    if path.suffix == ".json" and re.match(r'\s*\{\s*"', text):
+        found = _template_in(JsonObject.read(path), "default")
+        if found is None:
+            raise ExlkitError(f"{path} has no default chat_template. Give a Jinja file.")
+        text = found.text
+    return FoundTemplate(os.fspath(override), text)
 
 
 def find_template(

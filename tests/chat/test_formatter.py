@@ -276,3 +276,12 @@ def test_a_templates_own_roles_are_kept(role, content, written, caplog):
 def test_a_template_that_writes_any_role_warns_only_of_a_misspelt_one(role, is_warned, caplog):
     assert f"{role}\nHello" in text_of(encode([{"role": role, "content": "Hello"}]))
     assert ("is not read as 'user'" in caplog.text) == is_warned
+
+
+def test_the_template_of_a_json_file_is_its_key(tmp_path):
+    config = tmp_path / "tokenizer_config.json"
+    write_json(config, {"bos_token": "<s>", "chat_template": "USER: {{ messages[0].content }}"})
+    assert text_of(encode(HELLO, config)) == "USER: Hello"
+    write_json(config, {"bos_token": "<s>"})
+    with pytest.raises(ExlkitError, match="has no default chat_template"):
+        encode(HELLO, config)
