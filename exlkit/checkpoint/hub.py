@@ -36,8 +36,10 @@ READ_FILES = (
 )
 # The forms of a vocabulary, in the order of preference. Only the first that is present is read.
 VOCABULARY_FILES = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"))
+# A model's terms of use, which are named in any case and in either spelling.
+LICENCE_FILES = ("[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "[Nn][Oo][Tt][Ii][Cc][Ee]*", "USE_POLICY*")
 # These are never read, but `quantize` carries them over.
-_COPIED_FILES = ("LICENSE*", "NOTICE*", "video_preprocessor_config.json")
+_COPIED_FILES = (*LICENCE_FILES, "video_preprocessor_config.json")
 
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/[\w.-]+)(@(?P<revision>.+))?")
 # How long to wait for the hub when there is a copy in the cache to use instead.

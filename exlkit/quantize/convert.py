@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from exlkit.checkpoint.folder import Checkpoint
+from exlkit.checkpoint.hub import LICENCE_FILES
 from exlkit.checkpoint.tensors import FLOATS, Tensors, to_float32
 from exlkit.checkpoint.vision import tower_names
 from exlkit.families.decoder import EMBEDDING, HEAD
@@ -29,8 +30,7 @@ _KEPT_FILES = (
     "additional_chat_templates/*",
     "generation_config.json",
     "*processor_config.json",
-    "LICENSE*",
-    "NOTICE*",
+    *LICENCE_FILES,
 )
 
 NamedTensors = Iterator[tuple[str, NDArray[Any]]]

@@ -211,3 +211,12 @@ def test_large_models_are_sharded(tmp_path, exl2):
     assert (tmp_path / "model.safetensors.index.json").exists() != exl2
     stored = Tensors.in_folder(tmp_path)
     assert all(np.array_equal(stored.read(name), values) for name, values in tensors.items())
+
+
+def test_the_terms_of_use_are_carried_over_however_they_are_spelt(source, tmp_path):
+    folder = copy_of(source, tmp_path)
+    names = ["LICENSE", "licence.txt", "Notice", "USE_POLICY.md"]
+    for name in names:
+        (folder / name).write_text(name)
+    assert quantize(folder, tmp_path / "out") == 0
+    assert [(tmp_path / "out" / name).read_text() for name in names] == names
