@@ -5,6 +5,7 @@ import io
 import logging
 import os
 import re
+import struct
 import warnings
 from pathlib import Path
 from typing import Any
@@ -150,7 +151,7 @@ def _orientation(image: Any) -> Any:
     """
     try:
         return image.getexif().get(_ORIENTATION_TAG)
-    except SyntaxError:
+    except (SyntaxError, struct.error):
         return None
 
 
@@ -158,7 +159,7 @@ def _to_8_bit_grey(image: Any, name: str) -> Any:
     """Scale grey of more than 8 bits, which Pillow would clip."""
     from PIL import Image
 
-    values = np.asarray(image)
+    values = np.nan_to_num(np.asarray(image))
     tiff_tags = getattr(image, "tag_v2", {})
     if image.mode in ("I", "F"):
         # Nothing says which value is white here, so the usual one must at least be plausible.

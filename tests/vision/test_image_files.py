@@ -49,6 +49,7 @@ def test_files_come_out_as_a_person_sees_them():
         (encoded(flat(90, np.float32), "TIFF"), (90, 90, 90)),
         (flat(260, np.float32), (255, 255, 255)),
         (flat(0, np.float32), (0, 0, 0)),
+        (Image.fromarray(np.array([[90, np.nan]], np.float32)), (90, 90, 90)),
         (encoded(palette), (200, 10, 10)),
         (encoded(palette, "GIF", transparency=1), (255, 255, 255)),
         (encoded(Image.new("CMYK", (8, 8), (0, 255, 255, 0)), "JPEG"), (255, 0, 0)),
@@ -73,7 +74,6 @@ def test_bad_images_are_refused(tmp_path):
         (flat(255, np.int32), "up to 255, and does not say which is white"),
         (flat(1, np.float32), "which is white"),
         (flat(65535, np.float32), "which is white"),
-        (flat(np.nan, np.float32), "which is white"),
         (7, "should be a path"),
     ]:
         with pytest.raises(ExlkitError, match=named):
@@ -94,7 +94,8 @@ def test_every_orientation_as_pillow_turns_it_and_only_once(orientation, kind, t
 def test_odd_exif_does_not_spoil_good_pixels():
     resolution_as_text = b"Exif\0\0" + tiff([(274, SHORT, 6), (282, TEXT, ord("7"))])
     assert open_image(encoded(picture(30, 20), "JPEG", exif=resolution_as_text)).size == (20, 30)
-    assert open_image(encoded(picture(30, 20), exif=b"Exif\0\0not a table")).size == (30, 20)
+    for unreadable in (b"Exif\0\0not a table", b"Exif\0\0II*\0"):
+        assert open_image(encoded(picture(30, 20), exif=unreadable)).size == (30, 20)
 
 
 def test_further_pages_get_a_warning(caplog):
