@@ -168,7 +168,7 @@ def with_overrides(
 
 
 def _merged_parameters(config: JsonObject) -> JsonObject:
-    """Merge the three places that RoPE settings live in, with transformers' precedence."""
+    """Merge the three places that RoPE settings live in. `rope_scaling` wins, key by key."""
     merged = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
     for key in ("rope_parameters", "rope_scaling"):
         table = _without_nulls(config.get_object(key).values)
