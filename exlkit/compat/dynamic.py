@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from exlkit.compat.dynamic_job import DynamicJob, JobResult, JobRun
+from exlkit.compat.dynamic_job import DynamicJob, JobResult, JobRun, listed_stops
 from exlkit.compat.filters import Filter
 from exlkit.compat.settings import Settings
 from exlkit.compat.tokenizer import Tokenizer
@@ -198,7 +198,7 @@ class DynamicGenerator(JobQueue):
             )
         filter_lists = _for_each_prompt(prompt, "filters", filters)
         embedding_lists = _for_each_prompt(prompt, "embeddings", embeddings)
-        stops = list(stop_conditions or ())
+        stops = listed_stops(stop_conditions)
         sequences = [list(item) if isinstance(item, tuple) else [item] for item in prompts]
         encode = partial(
             self.tokenizer.encode, add_bos=add_bos, encode_special_tokens=encode_special_tokens

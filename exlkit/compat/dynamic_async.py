@@ -110,19 +110,18 @@ class DynamicJobAsync:
         self.generator = generator
         self.job = DynamicJob(*arguments, **keywords)
         self.cancelled = False
+        self._has_ended = False
         self._results: _ResultQueue = asyncio.Queue()
         generator.enqueue(self)
 
     async def __aiter__(self) -> AsyncIterator[JobResult]:
-        while not self.cancelled:
+        while not self.cancelled and not self._has_ended:
             result = await self._results.get()
+            self._has_ended = not isinstance(result, dict) or result["eos"]
             if isinstance(result, Exception):
                 raise result
-            if result is None:
-                return
-            yield result
-            if result["eos"]:
-                return
+            if result is not None:
+                yield result
 
     async def cancel(self) -> None:
         """End the job. It gives no more results."""

@@ -87,7 +87,7 @@ class DynamicJob(WarnsOfIgnoredAttributes):
         )
         self._outputs = Outputs(return_probs, top_tokens, return_logits)
         self._options = Options(
-            stop=list(stop_conditions or ()),
+            stop=listed_stops(stop_conditions),
             banned_strings=banned_strings or (),
             token_healing=token_healing,
             decode_special_tokens=decode_special_tokens,
@@ -291,3 +291,10 @@ def _guidance(job: DynamicJob) -> dict[str, Any]:
             "both or neither."
         )
     return {"guidance_scale": scale, "negative_prompt": job._negative_prompt}
+
+
+def listed_stops(stop_conditions: Iterable[str | int] | None) -> list[str | int]:
+    """Return stop conditions as a list. A lone string is one of them, and not its letters."""
+    if not stop_conditions:
+        return []
+    return [stop_conditions] if isinstance(stop_conditions, str) else list(stop_conditions)

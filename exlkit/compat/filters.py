@@ -94,7 +94,7 @@ class FilterChain:
                 ) from error
             if allowed is not None:
                 allowed_sets.append(set(allowed))
-                end_ids.update(ending or ())
+                end_ids.update(() if ending is None else ending)
         if not allowed_sets:
             return None, end_ids
         allowed_ids = set.intersection(*allowed_sets)

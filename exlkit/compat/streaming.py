@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from exlkit.compat.dynamic import DynamicGenerator
-from exlkit.compat.dynamic_job import READ_AHEAD
+from exlkit.compat.dynamic_job import READ_AHEAD, listed_stops
 from exlkit.compat.sampling import Outputs, SampledToken, Sampling, as_tensors, check_settings
 from exlkit.compat.settings import Settings
 from exlkit.compat.tensors import Tensor, as_row, only_row
@@ -86,7 +86,7 @@ class StreamingGenerator(WarnsOfIgnoredAttributes):
 
     def set_stop_conditions(self, stop_conditions: Iterable[str | int]) -> None:
         """Set the strings and token ids that end a reply, in place of the EOS tokens."""
-        stops = Options(stop=list(stop_conditions)).stops
+        stops = Options(stop=listed_stops(stop_conditions)).stops
         self.stop_tokens = {stop for stop in stops if isinstance(stop, int)}
         self.stop_strings = {stop for stop in stops if isinstance(stop, str)}
         stop_ids = self.stop_tokens.union(map(self.model.tokenizer.token_to_id, self.stop_strings))

@@ -208,6 +208,22 @@ def test_an_adapter_with_no_name_cannot_be_switched_off_and_says_so():
             generator.set_loras(None)
 
 
+def test_a_lone_stop_string_is_not_split_into_letters(model):
+    generator = DynamicGenerator(model)
+    whole = generator.generate("The value", 20, gen_settings=GREEDY, completion_only=True)
+    arguments = {"gen_settings": GREEDY, "completion_only": True, "stop_conditions": whole[::-1]}
+    assert generator.generate("The value", 20, **arguments) == whole != ""
+
+
+def test_a_second_loop_over_an_ended_async_job_ends_at_once(model):
+    async def main():
+        job = DynamicJobAsync(DynamicGeneratorAsync(model), [PROMPT], 3, gen_settings=GREEDY)
+        return [result async for result in job], [result async for result in job]
+
+    first, second = asyncio.run(asyncio.wait_for(main(), 60))
+    assert first[-1]["eos"] and second == []
+
+
 def test_async_jobs_run_together_and_can_be_cancelled(model):
     async def main():
         generator = DynamicGeneratorAsync(model, max_batch_size=2)

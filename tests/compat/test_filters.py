@@ -78,7 +78,7 @@ def test_each_token_is_the_likeliest_that_every_filter_allows(model):
     ],
 )
 def test_an_only_choice_is_forced_and_an_end_token_ends_the_job(model, arguments, wanted, reason):
-    ending = Scripted(([80], []), ([81], [81]), ([], []))
+    ending = Scripted(([80], []), ([81], np.array([7, 81])), ([], []))
     tokens, last = run(model, [Scripted(([80, 81], [])), ending], **arguments)
     assert (tokens, last["eos_reason"], ending.fed) == (wanted, reason, [80, 81])
     assert last["full_completion"] == model.tokenizer.decode(wanted)
