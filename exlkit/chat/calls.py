@@ -40,7 +40,7 @@ def functions_of(tools: Tools, *, skips_others: bool = False) -> Functions:
 
     Any other kind of tool raises RequestError, or with `skips_others` is left out with a warning.
     """
-    functions = {}
+    functions: dict[str, Json] = {}
     for index, tool in enumerate(tools):
         function = tool.get("function", tool)
         is_function = (
