@@ -140,7 +140,7 @@ def _to_upright_rgb(image: Any, name: str) -> Any:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     upright = image.convert("RGB")
-    upright.info = {}  # or transformers would turn it again
+    upright.info = {}  # The orientation in it no longer applies.
     return upright
 
 

@@ -30,7 +30,8 @@ def load_processor(transformers: Any, folder: Path, options: Mapping[str, Any]) 
             raise config.invalid("image_processor_type", "one that transformers has")
     known_keys = {*processor_class.valid_kwargs.__annotations__, *config.values}
     for key, value in options.items():
-        if key.startswith("do_") and isinstance(value, str):
+        # The processor would take any text for true.
+        if key.startswith("do_") and isinstance(value, str) and value.lower() != "true":
             raise ExlkitError(
                 f"image_options has the text {value!r} for {key}. Write true or false, unquoted."
             )
