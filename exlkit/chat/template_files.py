@@ -1,7 +1,6 @@
 """Finds a model's chat templates among its files."""
 
 import os
-import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,7 +22,7 @@ def read_override(override: str | Path) -> FoundTemplate:
         return FoundTemplate("chat_template", override)
     path = Path(override)
     text = read_text(path)
-    if path.suffix == ".json" and re.match(r'\s*\{\s*"', text):
+    if path.suffix.lower() == ".json" and not text.lstrip().startswith(("{{", "{%", "{#")):
         found = _template_in(JsonObject.read(path), "default")
         if found is None:
             raise ExlkitError(f"{path} has no default chat_template. Give a Jinja file.")

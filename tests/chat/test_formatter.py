@@ -279,9 +279,14 @@ def test_a_template_that_writes_any_role_warns_only_of_a_misspelt_one(role, is_w
 
 
 def test_the_template_of_a_json_file_is_its_key(tmp_path):
-    config = tmp_path / "tokenizer_config.json"
+    config = tmp_path / "tokenizer_config.JSON"
     write_json(config, {"bos_token": "<s>", "chat_template": "USER: {{ messages[0].content }}"})
     assert text_of(encode(HELLO, config)) == "USER: Hello"
     write_json(config, {"bos_token": "<s>"})
     with pytest.raises(ExlkitError, match="has no default chat_template"):
         encode(HELLO, config)
+    config.write_text('// Mine\n{"chat_template": "{{ messages }}"}')
+    with pytest.raises(ExlkitError, match="is not valid JSON"):
+        encode(HELLO, config)
+    config.write_text("{{ messages[0].content }}")
+    assert text_of(encode(HELLO, config)) == "Hello"
