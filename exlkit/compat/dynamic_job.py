@@ -295,6 +295,6 @@ def _guidance(job: DynamicJob) -> dict[str, Any]:
 
 def listed_stops(stop_conditions: Iterable[str | int] | None) -> list[str | int]:
     """Return stop conditions as a list. A lone string is one of them, and not its letters."""
-    if not stop_conditions:
-        return []
-    return [stop_conditions] if isinstance(stop_conditions, str) else list(stop_conditions)
+    if isinstance(stop_conditions, str):
+        return [stop_conditions] if stop_conditions else []
+    return [] if stop_conditions is None else list(stop_conditions)

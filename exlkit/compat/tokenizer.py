@@ -137,19 +137,21 @@ class Tokenizer:
         """exllamav2 0.3.2 encodes special tokens in any case, and some programs rely on that."""
         if self._has_warned_of_special_tokens:
             return
-        for text in texts:
-            ids = self._tokenizer.encode(text, add_bos=False)
-            if ids != self._tokenizer.encode(text, add_bos=False, special_tokens=False):
-                self._has_warned_of_special_tokens = True
-                warnings.warn(
-                    "A text spells a special token, which is encoded as plain text. If it is "
-                    "meant as that token, as in a chat prompt, pass encode_special_tokens=True.",
-                    stacklevel=3,
-                )
-                return
+        if any(spelling in text for text in texts for spelling in self._special_spellings):
+            self._has_warned_of_special_tokens = True
+            warnings.warn(
+                "A text spells a special token, which is encoded as plain text. If it is meant "
+                "as that token, as in a chat prompt, pass encode_special_tokens=True.",
+                stacklevel=3,
+            )
 
     def _spelling(self, token_id: int | None) -> str | None:
         return None if token_id is None else self._tokenizer.id_to_token(token_id)
+
+    @cached_property
+    def _special_spellings(self) -> list[str]:
+        spellings = map(self._spelling, self._tokenizer.special_token_ids)
+        return [spelling for spelling in spellings if spelling]
 
     @cached_property
     def _all_pieces(self) -> list[str]:

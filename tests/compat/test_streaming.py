@@ -122,6 +122,12 @@ def test_random_seed_makes_a_run_repeatable(model):
     assert run(1) == run(1) != run(2)
 
 
+def test_stop_conditions_may_be_an_array(model):
+    generator = StreamingGenerator(model)
+    generator.set_stop_conditions(torch.tensor([5, 6]).numpy())
+    assert generator.stop_tokens == {5, 6}
+
+
 def test_held_text_outlives_a_change_of_stop_conditions(model):
     wanted = greedy(model, begun(model), 40).text
     generator = begun(model, stops=[wanted[:20] + "never"])
