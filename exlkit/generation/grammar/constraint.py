@@ -18,14 +18,15 @@ from numpy.typing import NDArray
 from exlkit.chat.lark import LarkWriter
 from exlkit.chat.outline import outline
 from exlkit.chat.reply_format import ANSWER_GRAMMAR, ReplyFormat
+from exlkit.generation.grammar import trial_process
 from exlkit.generation.grammar.schema_check import check_has_parameters, check_is_schema
-from exlkit.generation.grammar.thread import GrammarThread
 from exlkit.generation.grammar.trial import TrialRunner
 from exlkit.generation.grammar.vocabulary import Vocabulary
 from exlkit.generation.options import Options, constraint_name
 from exlkit.text.json_rules import JSON_RULES
 from exlkit.text.table import TokenTable
 from exlkit.util.errors import RequestError
+from exlkit.util.task_thread import TaskThread
 
 MAX_GRAMMAR_CHARACTERS = 2_000_000
 # A sound grammar's mask takes milliseconds of processor time. Taking the sampled token repeats a
@@ -33,6 +34,8 @@ MAX_GRAMMAR_CHARACTERS = 2_000_000
 MAX_MASK_SECONDS = 0.5
 # How long after a forward pass the engine waits for masks, before it goes on without those replies.
 MASK_PATIENCE_SECONDS = 0.02
+# A grammar that survived its trial has ample room, whatever the platform's default stack is.
+_STACK_BYTES = 4 * trial_process.STACK_BYTES
 
 # A bit for each token that the grammar allows next, and whether the document may end here.
 _Mask = tuple[bytes, bool]
@@ -122,7 +125,7 @@ class _Grammar:
         self.source = source
         # The grammar within this one. Keeping it alive spares the next reply its compilation.
         self.answer: _Grammar | None = None
-        self.thread = GrammarThread()
+        self.thread = TaskThread("exlkit grammar", _STACK_BYTES)
         new_matcher = partial(_new_matcher, tokenizer, source, allows_warnings)
         self.matcher = self.thread.submit(new_matcher).result()
         self.first_mask = self.thread.submit(partial(_compute_mask, self.matcher))

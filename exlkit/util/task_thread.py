@@ -1,4 +1,4 @@
-"""The thread on which one grammar is compiled and its masks are computed."""
+"""A thread that runs the tasks of one owner."""
 
 import threading
 import weakref
@@ -7,29 +7,23 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from exlkit.generation.grammar import trial_process
-
 T = TypeVar("T")
 _Task = tuple[Future[Any], Callable[[], Any]]
 
-# Whatever survived its trial has ample room here, whatever the platform's default stack is.
-_STACK_BYTES = 4 * trial_process.STACK_BYTES
 _STACK_SIZE_LOCK = threading.Lock()  # the size of new stacks is a setting of the whole process
 
 
-class GrammarThread:
-    """Runs tasks in order, until this object is dropped.
+class TaskThread:
+    """Runs tasks in order, until this object is dropped. A `stack_bytes` of 0 is the default size.
 
     A ThreadPoolExecutor would refuse work once the program's main thread has returned.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, name: str, stack_bytes: int = 0) -> None:
         self._tasks: SimpleQueue[_Task | None] = SimpleQueue()
-        thread = threading.Thread(
-            target=_serve, args=[self._tasks], name="exlkit grammar", daemon=True
-        )
+        thread = threading.Thread(target=_serve, args=[self._tasks], name=name, daemon=True)
         with _STACK_SIZE_LOCK:
-            previous_size = threading.stack_size(_STACK_BYTES)
+            previous_size = threading.stack_size(stack_bytes)
             try:
                 thread.start()
             finally:
@@ -55,3 +49,4 @@ def _run(future: Future[Any], function: Callable[[], Any]) -> None:
         future.set_result(function())
     except Exception as error:
         future.set_exception(error)
+        del future  # or the error's traceback would form a cycle, and keep the task's memory
