@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from exlkit.checkpoint.tensors import FLOATS, to_float32
 from exlkit.checkpoint.vision import Vision, tower_names
 from exlkit.util.errors import CheckpointError, RequestError
 from exlkit.util.extras import import_extra
+from exlkit.util.task_thread import TaskThread
 from exlkit.vision.images import INSTALL
 from exlkit.vision.processor import load_processor
 
@@ -44,6 +46,9 @@ class Tower:
             model = self._load(transformers, checkpoint, vision)
         with self._on_device():
             self._model = model.to(device)
+        # torch keeps a cuBLAS workspace of up to 32 MiB for each thread that multiplies on a GPU.
+        # The threads of a busy server would fill memory that no plan has counted.
+        self._thread = None if device == "cpu" else TaskThread("exlkit vision tower")
 
     def encode(self, image: Any, max_tokens: int) -> tuple[Rows, Grid]:
         """Return a row for each of the image's tokens, and the height and width of its grid.
@@ -84,6 +89,11 @@ class Tower:
         return np.concatenate(rows), grid, tuple(int(index * step) for index in range(grid_count))
 
     def _run(self, inputs: dict[str, Any]) -> Rows:
+        if self._thread is None:
+            return self._forward(inputs)
+        return self._thread.submit(partial(self._forward, inputs)).result()
+
+    def _forward(self, inputs: dict[str, Any]) -> Rows:
         with self._torch.inference_mode(), self._on_device():
             inputs["pixel_values"] = inputs["pixel_values"].to(self._dtype)
             inputs = {name: tensor.to(self._device) for name, tensor in inputs.items()}

@@ -1,5 +1,8 @@
 """The tower as it runs on a GPU. torch's name `cpu:0` takes that path, in FP16, with no GPU."""
 
+import contextlib
+import gc
+import threading
 import weakref
 
 import pytest
@@ -12,6 +15,7 @@ from vision_reference import KINDS, Reference, picture
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.vision.encoder import ImageEncoder
 from exlkit.vision.memory import gpu_bytes
+from exlkit.vision.tower import DeviceLimitError
 
 CONTEXT = 256
 
@@ -47,10 +51,12 @@ def test_half_precision_gives_the_same_rows_within_the_planned_memory(kind, tmp_
     image = picture(128, 128)  # It fills Qwen's context, and takes all of the others' tiles.
     wanted = encoder_of(tmp_path, "cpu").encode(image)
     encoder = encoder_of(tmp_path, "cpu:0")
-    weights = sum(tensor.nbytes for tensor in encoder._tower_on("cpu:0")._model.parameters())
-    with PeakMemory() as memory:
-        found = encoder.encode(image)
-    assert weights + memory.peak < gpu_bytes(Checkpoint(tmp_path), {}, CONTEXT)
+    tower, memory = encoder._tower_on("cpu:0"), PeakMemory()
+    weights = sum(tensor.nbytes for tensor in tower._model.parameters())
+    tower._thread.submit(memory.__enter__).result()  # A mode belongs to one thread.
+    found = encoder.encode(image)
+    tower._thread.submit(lambda: memory.__exit__(None, None, None)).result()
+    assert weights < weights + memory.peak < gpu_bytes(Checkpoint(tmp_path), {}, CONTEXT)
     assert 0 < relative_error(found.rows, wanted.rows) < 0.003
     assert found.text == wanted.text and "on the CPU" not in caplog.text
 
@@ -67,3 +73,37 @@ def test_an_image_that_overflows_half_precision_is_encoded_on_the_cpu(tmp_path, 
     found = encoder_of(tmp_path, "cpu:0").encode(image)
     assert (found.rows == encoder_of(tmp_path, "cpu").encode(image).rows).all()
     assert "overflowed FP16" in caplog.text
+
+
+def test_the_tower_multiplies_on_one_thread_whichever_threads_bring_images(tmp_path):
+    """Each thread would keep a cuBLAS workspace on the GPU."""
+    Reference(tmp_path, "qwen2_vl")
+    encoder, threads = encoder_of(tmp_path, "cpu:0"), []
+    visual = encoder._tower_on("cpu:0")._model.model.visual
+    visual.register_forward_hook(lambda *_: threads.append(threading.current_thread()))
+    for seed in range(3):
+        caller = threading.Thread(target=encoder.encode, args=[picture(16, 16, seed)])
+        caller.start()
+        caller.join()
+    assert len(threads) == 3 and len(set(threads)) == 1
+    encoder.close()
+    threads[0].join(10)
+    assert not threads[0].is_alive()
+
+
+def test_a_pass_that_ran_out_of_memory_is_freed_without_the_garbage_collector(tmp_path):
+    def run_out(module, inputs, output):
+        outputs.append(weakref.ref(output.pooler_output))
+        raise torch.cuda.OutOfMemoryError
+
+    Reference(tmp_path, "qwen2_vl")
+    tower, outputs = encoder_of(tmp_path, "cpu:0")._tower_on("cpu:0"), []
+    tower._model.model.visual.register_forward_hook(run_out)
+    gc.disable()
+    try:
+        with contextlib.suppress(DeviceLimitError):
+            tower.encode(picture(16, 16), CONTEXT)
+        tower._thread.submit(lambda: None).result()
+        assert [output() for output in outputs] == [None]
+    finally:
+        gc.enable()
