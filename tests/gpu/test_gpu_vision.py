@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from checks import GIB, spread
+from checks import GIB, allocated, spread
 from vision_reference import KINDS, SHARP, Reference
 
 import exlkit
@@ -41,9 +41,9 @@ def test_each_axis_of_mrope_is_right_and_the_tower_is_on_a_gpu(load, tmp_path, m
     expected = Reference(tmp_path, "qwen2_vl", SHARP)
     with load(tmp_path) as model:
         (share,) = model.info.gpu_plan
-        before = torch.cuda.memory_allocated(share.device)
+        before = allocated()[share.device]
         expected.check(model, monkeypatch, tolerance=0.02)
-        assert 0 < torch.cuda.memory_allocated(share.device) - before < share.vision_bytes
+        assert 0 < allocated()[share.device] - before < share.vision_bytes
     assert "on the CPU" not in caplog.text
 
 
