@@ -106,6 +106,16 @@ def count_calls(pretend, model, spans):
     return pretend.devices.calls
 
 
+@pytest.mark.parametrize(("length", "copies"), [(1, 0), (64, 0), (65, 4)])
+def test_flash_attn_adds_keys_to_the_cache_only_if_one_block_holds_each_span(
+    length, copies, load, use_attention, pretend
+):
+    use_attention("flash-attn")
+    with load(GPTQ, context=256, cache_tokens=512) as model:
+        spans = [Span([5] * length, 3, [0], 1), Span([5], 3, [1], 1)]
+        assert count_calls(pretend, model, spans)["index_copy_"] == copies
+
+
 def test_by_default_a_layer_attends_in_one_call_and_copies_no_keys(load, use_attention, pretend):
     use_attention("torch paged attention")
     with load(GPTQ, context=8192, cache_tokens=16384) as model:

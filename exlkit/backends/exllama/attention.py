@@ -32,6 +32,9 @@ from exlkit.backends.protocol import Span
 from exlkit.families.decoder import Attention, Decoder
 from exlkit.util.errors import short_repr
 
+# The queries that one thread block of flash-attn's paged kernel takes.
+_FLASH_BLOCK_QUERIES = 64
+
 _log = logging.getLogger(__name__)
 
 
@@ -67,7 +70,12 @@ class PagedAttention(ABC):
 
 
 class FlashAttention(PagedAttention):
-    """The flash-attn package, with one call for each length of span."""
+    """The flash-attn package, with one call for each length of span.
+
+    Its kernel can add the new keys to the cache, which saves a decode step two launches a layer.
+    But every thread block then copies all the new keys that it sees, so the copying grows with the
+    square of a span's length. A pass with a long span therefore adds its keys beforehand.
+    """
 
     name = "flash-attn"
 
@@ -79,16 +87,18 @@ class FlashAttention(PagedAttention):
             limits["window_size"] = (window - 1, 0)  # it counts the keys before a query's own
         if spec.softcap:
             limits["softcap"] = spec.softcap
+        kernel_appends = self.batch.host.most_queries <= _FLASH_BLOCK_QUERIES
+        if not kernel_appends:
+            self._append(k, v, keys, values)
         outputs = []
         for group, starts, page_table in self.batch.groups:
-            queries, new_keys, new_values = (group.rectangle(rows) for rows in (q, k, v))
             output = exllamav2_attention.flash_attn_with_kvcache(
-                q=queries,
-                k=new_keys,
-                v=new_values,
+                q=group.rectangle(q),
+                k=group.rectangle(k) if kernel_appends else None,
+                v=group.rectangle(v) if kernel_appends else None,
                 k_cache=keys,
                 v_cache=values,
-                cache_seqlens=starts,
+                cache_seqlens=starts if kernel_appends else self.batch.ends[group.spans],
                 block_table=page_table,
                 causal=True,
                 softmax_scale=spec.scale,
@@ -108,23 +118,22 @@ class VarlenAttention(PagedAttention):
     ) -> Tensor:
         self._append(k, v, keys, values)
         host = self.batch.host
-        row_offsets, key_offsets, key_counts = self._extents
+        row_offsets, key_offsets = self._offsets
         window = self._window(spec)
-        most_queries = host.groups[-1].length
         # A decode step needs no causal mask. Without one, the kernel reads each key once for all
         # the heads that share it.
-        is_grouped = most_queries == 1 and window is None and q.shape[1] > k.shape[1]
+        is_grouped = host.most_queries == 1 and window is None and q.shape[1] > k.shape[1]
         window_size = (-1, -1) if is_grouped else (-1 if window is None else window - 1, 0)
         # On any other path, some builds of torch mix up the spans if they split the keys.
         can_split = is_grouped or len(host.spans) == 1
         output: Tensor = self._kernel(
             *(q, keys, values),
-            *(row_offsets, key_offsets, most_queries, host.longest),
+            *(row_offsets, key_offsets, host.most_queries, host.longest),
             scale=spec.scale,
             window_size=window_size,
             num_splits=None if can_split else 1,
             enable_gqa=True,
-            seqused_k=key_counts,
+            seqused_k=self.batch.ends,
             block_table=self.batch.page_table,
         )
         return output
@@ -134,10 +143,10 @@ class VarlenAttention(PagedAttention):
         return _find_varlen_kernel()
 
     @cached_property
-    def _extents(self) -> tuple[Tensor, Tensor, Tensor]:
+    def _offsets(self) -> tuple[Tensor, Tensor]:
         host, upload = self.batch.host, self.batch.gpu.upload
         key_offsets = np.concatenate([[0], np.cumsum(host.ends)]).astype(np.int32)
-        return upload(host.row_offsets), upload(key_offsets), upload(host.ends)
+        return upload(host.row_offsets), upload(key_offsets)
 
 
 @dataclass(frozen=True, slots=True)

@@ -39,6 +39,7 @@ class Batch:
         self.lengths = np.array([len(span.tokens) for span in self.spans], np.int32)
         self.ends = self.starts + self.lengths
         self.longest = int(self.ends.max())
+        self.most_queries = int(self.lengths.max())
         # Span i has the rows from row_offsets[i] to row_offsets[i + 1].
         self.row_offsets = np.concatenate([[0], np.cumsum(self.lengths)]).astype(np.int32)
         self.rows = int(self.row_offsets[-1])
@@ -99,6 +100,10 @@ class GpuBatch:
     @cached_property
     def starts(self) -> Tensor:
         return self.gpu.upload(self.host.starts)
+
+    @cached_property
+    def ends(self) -> Tensor:
+        return self.gpu.upload(self.host.ends)
 
     @cached_property
     def page_table(self) -> Tensor:
