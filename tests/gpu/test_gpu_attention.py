@@ -121,6 +121,7 @@ def test_by_default_a_layer_attends_in_one_call_and_copies_no_keys(load, use_att
     with load(GPTQ, context=8192, cache_tokens=16384) as model:
         falling = list(range(63, 31, -1))
         spans = [Span([5], 8000, falling, 1), Span([5] * 3, 300, [1, 0], 3)]
+        backend_of(model).forward(spans)  # the first pass claims all the working memory
         pretend.devices.peak[0] = held = pretend.devices.allocated[0]
         calls = count_calls(pretend, model, spans)
         assert calls["varlen_attn"] == 2 and not calls["scaled_dot_product_attention"]

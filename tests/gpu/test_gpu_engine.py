@@ -176,6 +176,17 @@ def test_a_budget_beyond_what_is_free_is_lowered_with_a_warning(load, pretend, c
     assert "allows 24.00 GiB on GPU 0, which has only 7.50 GiB to give" in caplog.text
 
 
+def test_only_the_first_pass_claims_the_planned_memory_in_one_block(load, pretend):
+    with load(GPTQ, context=32768) as model:
+        (share,) = model.info.gpu_plan
+        peaks = []
+        for _ in range(2):
+            torch.cuda.reset_peak_memory_stats(0)
+            backend_of(model).forward([Span([5], 0, [0], 1)])
+            peaks.append(torch.cuda.max_memory_allocated(0))
+    assert peaks[1] < share.total_bytes - (2 << 20) < peaks[0] <= share.total_bytes
+
+
 def test_running_out_of_memory_fails_the_request_and_not_the_model(load, capacity, pretend):
     with load(GPTQ) as model:
         capacity[0] = pretend.devices.allocated[0] + 4096

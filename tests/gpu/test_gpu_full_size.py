@@ -10,10 +10,11 @@ import pytest
 import reference
 import torch
 from checks import FIVE_PAGES, GREEDY, assert_right_every_way
-from helpers import random_ids
+from helpers import backend_of, random_ids
 from one_linear import on_gpu
 
 import exlkit
+from exlkit.backends.protocol import Span
 from exlkit.checkpoint.folder import Checkpoint
 from kernels_bench.shapes import SHAPES
 from kernels_bench.synthetic import write_random_model
@@ -57,6 +58,20 @@ def test_no_product_loses_a_partial_sum(rows, folder, devices):
     errors = [np.abs(product - exact).max() / exact.std() for product in products]
     print(f"median {np.median(errors):.4f}, largest {max(errors):.4f}")  # pytest -rP shows it
     assert max(errors) < 0.09
+
+
+def test_torch_keeps_no_more_than_the_plan_while_passes_grow(folder, load, devices, use_attention):
+    """On falling pages, each chunk gathers more keys than the one before."""
+    use_attention("torch attention")
+    context, chunk = (32768, 1024) if devices == "real" else (512, 256)
+    pages = range(context // 256 - 1, -1, -1)
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved(0)
+    with load(folder, context=context, gpu_split=[1000]) as model:
+        (share,) = model.info.gpu_plan
+        for index, start in enumerate(range(0, context, chunk)):
+            backend_of(model).forward([Span(random_ids(chunk), start, pages, 4 * index + 1)])
+        assert torch.cuda.memory_reserved(0) - before < share.total_bytes + 256 * MIB
 
 
 def test_a_model_runs_on_a_gpu_that_has_only_the_planned_memory(folder, load, devices):

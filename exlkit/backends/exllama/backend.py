@@ -83,7 +83,9 @@ class ExllamaBackend:
                 scratch = footprint.scratch(share.layers > 0, cache)
                 self._gpus.append(Gpu(share.device, scratch, share.weight_bytes))
             loader = WeightLoader(weights, adapters)
-            return GpuModel(decoder, loader, frequencies, shares, self._gpus, cache, progress)
+            model = GpuModel(decoder, loader, frequencies, shares, self._gpus, cache, progress)
+            torch.cuda.empty_cache()  # of the blocks that repacking used
+            return model
 
         held_before = [torch.cuda.memory_allocated(index) for index in self._indexes]
         try:
@@ -92,9 +94,14 @@ class ExllamaBackend:
             with suppress(Exception):  # the first error is the one to report
                 self._free()
             raise
-        for share, before in zip(shares, held_before, strict=True):
+        # What the plan leaves for a pass on each GPU. It is claimed only when the first one runs,
+        # since a draft model's tensors would otherwise be cut from it as they load.
+        self._unclaimed: dict[Gpu, int] = {}
+        for share, gpu, before in zip(shares, self._gpus, held_before, strict=True):
             held = torch.cuda.memory_allocated(share.device) - before
             _log.info("%s; %s held now", share, size(held))
+            planned = share.weight_bytes + share.cache_bytes + share.scratch_bytes
+            self._unclaimed[gpu] = planned - held
 
         notes = [torch.cuda.get_device_properties(index).name for index in self._indexes]
         notes.append(self._model.attention.name)
@@ -104,6 +111,8 @@ class ExllamaBackend:
         self.description = f"exllamav2 ({', '.join(notes)})"
 
     def forward(self, spans: Sequence[Span]) -> NDArray[np.float32]:
+        if self._unclaimed:
+            self._run(self._claim_working_memory)
         return self._run(lambda: self._model.forward(spans))
 
     def copy(self, source: int, target: int, count: int) -> None:
@@ -111,7 +120,13 @@ class ExllamaBackend:
 
     def close(self) -> None:
         del self._model
+        self._unclaimed.clear()
         self._free()
+
+    def _claim_working_memory(self) -> None:
+        while self._unclaimed:
+            gpu, nbytes = self._unclaimed.popitem()
+            gpu.claim_working_memory(nbytes)
 
     def _free(self) -> None:
         with working_on(self._indexes):

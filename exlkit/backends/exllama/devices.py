@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -18,6 +18,7 @@ from exlkit.backends.exllama.memory import Scratch
 
 # All models share one stream on each GPU, and a graph captures all that is queued on it.
 _one_at_a_time = threading.RLock()
+_ALLOCATION_STEP = 2 << 20  # torch rounds a large block up to this many bytes
 
 
 class Gpu:
@@ -62,6 +63,16 @@ class Gpu:
         """Return a contiguous copy of a weight, which lasts as long as the model."""
         tensor = values if isinstance(values, Tensor) else torch.from_numpy(values)
         return self.reserve(*tensor.shape, dtype=tensor.dtype).copy_(tensor.contiguous())
+
+    def claim_working_memory(self, nbytes: int) -> None:
+        """Leave one free block of about this size in torch's cache, for passes to cut up.
+
+        torch splits its blocks but never joins two. A tensor that grows from pass to pass would
+        otherwise take a new block at each size, and the old ones would pile up far past the plan.
+        """
+        block_bytes = max(0, nbytes - nbytes % _ALLOCATION_STEP)
+        with suppress(torch.cuda.OutOfMemoryError):  # a short pass may still fit
+            self.empty(block_bytes, dtype=torch.uint8)
 
     def make(self, kind: str, *arguments: Any) -> int:
         """Call exllamav2's `make_<kind>`, keep its arguments alive, and return the handle."""

@@ -172,6 +172,7 @@ def install():
         "get_arch_list": lambda: ["sm_70", "sm_80"],
         "mem_get_info": memory_info,
         "memory_allocated": lambda device: allocated[_index(device)],
+        "memory_reserved": lambda device: allocated[_index(device)],
         "max_memory_allocated": lambda device: peak[device],
         "reset_peak_memory_stats": reset_peak,
         "synchronize": synchronize,
