@@ -20,6 +20,9 @@ Split = Callable[[Demand, Budgets], list[GpuShare]]
 
 # No quantiser goes below this many bits a weight.
 _LEAST_BITS = 2
+# The kernels of a quantised cache index a layer's keys with an int32, and add a sequence's length
+# to its page's offset before they compare.
+_MAX_QUANTIZED_KEY_VALUES = 1 << 31
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +78,7 @@ def plan_gpus(opened: OpenedModel, budgets: Iterable[int]) -> Plan:
         demand = replace(demand, cpu_layers=_fewest_cpu_layers(fits, demand) or 0)
     if not fits(demand):
         raise _does_not_fit(split(demand, usable), demand, _ways_out(fits, demand))
+    _check_cache_is_indexable(demand, max(share.kv_heads or 0 for share in split(demand, usable)))
     with_tower = replace(with_tower, cpu_layers=demand.cpu_layers)
     if fits(with_tower):
         return Plan(split(with_tower, usable), warnings)
@@ -122,6 +126,22 @@ def _demand(opened: OpenedModel) -> Demand:
         cpu_layers=cpu_layers if isinstance(cpu_layers, int) else 0,
         draft=None if opened.draft is None else _demand(opened.draft),
     )
+
+
+def _check_cache_is_indexable(demand: Demand, parallel_kv_heads: int = 0) -> None:
+    """Raise if a quantised cache is too large. Tensor parallelism leaves a GPU fewer KV heads."""
+    cache, decoder = demand.cache, demand.decoder
+    width = (parallel_kv_heads or decoder.kv_heads) * decoder.head_dim
+    most_tokens = _MAX_QUANTIZED_KEY_VALUES // width
+    tokens = page_count(cache.tokens) * PAGE_SIZE + cache.context
+    if cache.bits != 16 and tokens > most_tokens:
+        raise BackendError(
+            f"context and cache_tokens add up to {tokens}, and with cache_bits {cache.bits} "
+            f"exllamav2's kernels can address only {most_tokens} for this model. Lower one of "
+            "them, or use cache_bits 16."
+        )
+    if demand.draft is not None:
+        _check_cache_is_indexable(demand.draft)
 
 
 def _parallel_obstacle(decoder: Decoder, gpus: int) -> str | None:

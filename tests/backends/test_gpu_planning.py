@@ -65,6 +65,18 @@ def test_the_cache_is_counted_at_its_width():
     assert cache(cache_bits=4) == 2 * values * 9 / 8 + values * 4
 
 
+def test_a_quantised_cache_must_stay_within_32_bit_indexes(tmp_path):
+    folder = tmp_path / "model"
+    heads = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 64}
+    write_random_model(folder, SHAPES["tiny"] | heads, "gptq")
+    most = 2**31 // 256 - SHORT["context"]
+    assert whole(folder, cache_tokens=most, cache_bits=4)
+    with pytest.raises(BackendError, match=r"add up to 8388864, .* can address only 8388608"):
+        whole(folder, cache_tokens=most + 1, cache_bits=4)
+    assert whole(folder, cache_tokens=most + 1)
+    assert plan(folder, [100 * GIB] * 2, cache_tokens=most + 1, cache_bits=4, tensor_parallel=True)
+
+
 @pytest.mark.parametrize("gpus", [2, 3])
 def test_the_fewest_gpus_are_used_and_left_equally_full(gpus, deep):
     alone = whole(deep)
