@@ -115,6 +115,11 @@ def problems_of(error: ExlkitError) -> list[str]:
     return list(error._problems) or [str(error)]
 
 
+def is_out_of_gpu_memory(error: RuntimeError) -> bool:
+    """Return whether torch, CUDA, cuBLAS or cuDNN lacked memory. Only torch's has its own class."""
+    return "out of memory" in str(error) or "ALLOC_FAILED" in str(error)
+
+
 def short_repr(value: object, limit: int = 80) -> str:
     """Return a repr of at most `limit` characters, for use in a message."""
     text = _BOUNDED_REPR.repr(value)

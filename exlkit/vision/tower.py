@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.checkpoint.tensors import FLOATS, to_float32
 from exlkit.checkpoint.vision import Vision, tower_names
-from exlkit.util.errors import CheckpointError, RequestError
+from exlkit.util.errors import CheckpointError, RequestError, is_out_of_gpu_memory
 from exlkit.util.extras import import_extra
 from exlkit.util.task_thread import TaskThread
 from exlkit.vision.images import INSTALL
@@ -111,7 +111,9 @@ class Tower:
         try:
             with self._torch.cuda.device(self._device) if is_gpu else nullcontext():
                 yield
-        except self._torch.cuda.OutOfMemoryError:
+        except RuntimeError as error:
+            if self._device == "cpu" or not is_out_of_gpu_memory(error):
+                raise
             raise DeviceLimitError("the GPU ran out of memory") from None
 
     def _preprocess(self, image: Any, max_tokens: int) -> tuple[dict[str, Any], Grid]:

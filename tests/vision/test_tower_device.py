@@ -91,10 +91,26 @@ def test_the_tower_multiplies_on_one_thread_whichever_threads_bring_images(tmp_p
     assert not threads[0].is_alive()
 
 
+@pytest.mark.parametrize("status", ["CUBLAS_STATUS_ALLOC_FAILED", "out of memory", "invalid value"])
+def test_only_a_lack_of_memory_sends_an_image_to_the_cpu(status, tmp_path, caplog):
+    def fail(*_):
+        raise RuntimeError(f"CUDA error: {status}")
+
+    Reference(tmp_path, "qwen2_vl")
+    encoder = encoder_of(tmp_path, "cpu:0")
+    encoder._tower_on("cpu:0")._model.model.visual.register_forward_hook(fail)
+    if status == "invalid value":
+        with pytest.raises(RuntimeError, match=status):
+            encoder.encode(picture(16, 16))
+    else:
+        assert len(encoder.encode(picture(16, 16)).rows) == 4
+        assert "the GPU ran out of memory" in caplog.text
+
+
 def test_a_pass_that_ran_out_of_memory_is_freed_without_the_garbage_collector(tmp_path):
     def run_out(module, inputs, output):
         outputs.append(weakref.ref(output.pooler_output))
-        raise torch.cuda.OutOfMemoryError
+        raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
 
     Reference(tmp_path, "qwen2_vl")
     tower, outputs = encoder_of(tmp_path, "cpu:0")._tower_on("cpu:0"), []

@@ -29,7 +29,7 @@ from exlkit.backends.protocol import Limits, Span
 from exlkit.checkpoint.adapters import Adapter
 from exlkit.checkpoint.folder import Checkpoint
 from exlkit.families.rope import Frequencies
-from exlkit.util.errors import BackendError
+from exlkit.util.errors import BackendError, is_out_of_gpu_memory
 from exlkit.util.progress import ShowProgress
 
 T = TypeVar("T")
@@ -140,7 +140,7 @@ class ExllamaBackend:
             with working_on(self._indexes):
                 return work()
         except RuntimeError as error:
-            if "out of memory" not in str(error) and "ALLOC_FAILED" not in str(error):
+            if not is_out_of_gpu_memory(error):
                 raise
             detail = str(error).partition(". GPU")[0]
         # Raised out here, where no traceback keeps the failed pass's tensors alive.
