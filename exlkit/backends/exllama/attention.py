@@ -224,7 +224,7 @@ class SdpaAttention(PagedAttention):
             if window:
                 is_hidden |= keys <= queries - window
             mask = _additive_mask(is_hidden)
-        else:  # this one is never built, and leaves torch free to use its flash kernel
+        else:  # this one never reaches the GPU, and leaves torch free to use its flash kernel
             mask = causal_lower_right(end - start, end)
         rows = slice(int(host.row_offsets[index]), int(host.row_offsets[index + 1]))
         slots = host.slots(index, np.arange(first, end))

@@ -83,7 +83,9 @@ class GpuModel:
         for first in range(0, count, MAX_LOGIT_ROWS):
             rows = slice(first, first + MAX_LOGIT_ROWS)
             wanted = host.wanted_rows[rows]
-            logits[rows].copy_(self._run_head(states, wanted), non_blocking=is_step)
+            # After a copy that does not block, freeing the logits would record an event on the
+            # stream. The engine frees them later, when another model may be capturing a graph.
+            logits[rows].copy_(self._run_head(states, wanted))
         stream_of(self._gpus[-1].index).synchronize()
 
         result: NDArray[np.float32] = logits.numpy()
