@@ -199,12 +199,13 @@ class JobRun:
         self._texts.append(text)
 
         result = self._result("streaming")
-        if sampled.token in self._reply.ending_ids:
+        is_stop_token = self._reply.is_ending(sampled.token, prompt_bytes)
+        if is_stop_token:
             result["held"] = self._tensors([sampled])
         else:
             self._held.append(sampled)
         if finish_reason is not None:
-            result |= self._ending(sampled.token)
+            result |= self._ending(sampled.token if is_stop_token else None)
             self.stream.cancel()
         if text:
             result["text"] = text
@@ -242,12 +243,12 @@ class JobRun:
             preferred_id=self._tokenizer.eos_token_id if job._filter_prefer_eos else None,
         )
 
-    def _ending(self, token: int) -> JobResult:
+    def _ending(self, stop_token: int | None) -> JobResult:
         ending: JobResult = {"eos": True}
-        if token in self._reply.ending_ids:
-            spelling = self._model.tokenizer.token_bytes(token).decode(errors="replace")
+        if stop_token is not None:
+            spelling = self._model.tokenizer.token_bytes(stop_token).decode(errors="replace")
             ending["eos_reason"] = "stop_token"
-            ending["eos_triggering_token_id"] = token
+            ending["eos_triggering_token_id"] = stop_token
             ending["eos_triggering_token_str"] = spelling
         elif self._reply.matched is not None:
             ending["eos_reason"] = "stop_string"

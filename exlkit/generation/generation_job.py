@@ -242,7 +242,8 @@ class GenerationJob(Job):
         blocked = self._blocked.get(len(self.tokens), [])
         if len(self.tokens) >= self._min_length:
             return blocked
-        ending_ids = list(self._reply.ending_ids)
+        reply, prompt_bytes = self._reply, self._prompt_bytes_at(len(self.tokens))
+        ending_ids = [token for token in reply.ending_ids if reply.is_ending(token, prompt_bytes)]
         # A grammar that allows nothing but the end has its way.
         if allowed is not None and allowed.sum() == allowed[ending_ids].sum():
             return blocked
@@ -256,8 +257,8 @@ class GenerationJob(Job):
         last_reason = self._reason_to_end()
         held = len(self.tokens) - self._released_length
         safe = held
-        if self._ban_guard is not None and token not in self._reply.ending_ids:
-            prompt_bytes = self._prompt_bytes_at(len(self.tokens) - 1)
+        prompt_bytes = self._prompt_bytes_at(len(self.tokens) - 1)
+        if self._ban_guard is not None and not self._reply.is_ending(token, prompt_bytes):
             safe, undone = self._ban_guard.push(self._reply.visible_bytes(token)[prompt_bytes:])
             if undone:
                 self._rewind(undone)

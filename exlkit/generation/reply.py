@@ -111,16 +111,23 @@ class Reply:
             return b""
         return self._stops.tokenizer.token_bytes(token)
 
+    def is_ending(self, token: int, prompt_bytes: int = 0) -> bool:
+        """Return whether a token ends the reply. One that only restores a healed prompt cannot."""
+        if token not in self.ending_ids:
+            return False
+        return not prompt_bytes or len(self._stops.tokenizer.token_bytes(token)) > prompt_bytes
+
     def push(self, token: int, prompt_bytes: int = 0) -> tuple[str, FinishReason | None]:
         """Return the text that a token releases, and why the reply ends with it, if it does.
 
         The token's first `prompt_bytes` bytes are left out, since a healed prompt ended with them.
         """
         self._token_count += 1
-        if token in self.ending_ids:
+        if self.is_ending(token, prompt_bytes):
             text, reason = self.finish("eos" if token in self._eos_ids else "stop")
             if self._shows_ending and self._matcher.matched is None:
-                text += self._stops.tokenizer.token_bytes(token).decode(errors="replace")
+                data = self._stops.tokenizer.token_bytes(token)[prompt_bytes:]
+                text += data.decode(errors="replace")
             return text, reason
         if token in self._stops.marks:
             data = self._stops.marks[token].encode()

@@ -95,6 +95,15 @@ def test_stop_conditions_say_what_triggered_them(model):
     )
 
 
+def test_a_stop_token_that_restores_a_healed_prompt_ends_nothing(model):
+    prompt = model.tokenizer.encode("value of t")
+    settings = Settings.greedy()
+    settings.token_bias = 100.0 * (torch.arange(model.info.vocab_size) == prompt[-1])
+    job = job_for(prompt, gen_settings=settings, token_healing=True, stop_conditions=prompt[-1:])
+    last = results_of(model, job)[-1]
+    assert (last["eos_reason"], last["new_tokens"]) == ("stop_token", 1)
+
+
 @pytest.mark.parametrize("extra", [{}, {"top_a": 1e-9}])
 def test_healing_bans_probabilities_and_logits(exl2_model, extra):
     prompt = exl2_model.tokenizer.encode("the val")

@@ -28,6 +28,15 @@ def test_healing_extends_the_last_token_and_repeats_no_text(fixture, request):
     assert len(firsts) > 1
 
 
+@pytest.mark.parametrize("min_tokens", [0, 2])
+def test_a_stop_token_that_only_restores_a_healed_prompt_ends_nothing(min_tokens, model):
+    last = model.tokenizer.encode("value of t")[-1]
+    options = {"token_healing": True, "max_tokens": 3, "logit_bias": {last: 100}}
+    result = model.generate("value of t", stop=[last], min_tokens=min_tokens, **options)
+    assert result.token_ids[0] == last and result.token_ids[-1] == last
+    assert (len(result.token_ids), result.finish_reason) == (max(2, min_tokens + 1), "stop")
+
+
 def test_a_special_token_is_not_healed(model):
     result = model.generate("a<|im_end|>", token_healing=True, max_tokens=1)
     assert result.prompt_token_ids[-1] == 2
