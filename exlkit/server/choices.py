@@ -77,6 +77,10 @@ class Choice:
 
     async def deltas(self) -> AsyncIterator[Delta]:
         """Yield the choice as it is generated, and raise the error that ends it, if one does."""
+        if self._request.is_chat and self._request.n > 1:
+            # openai's stream helper needs the choices to begin in order, and with their roles
+            # alone: it would count the logprobs of a later choice's first delta twice.
+            yield Delta()
         echo = self._echo
         if echo is not None and (echo.text or echo.first_token is not None):
             yield Delta(content=echo.text, logprobs=echo.logprobs, first_token=echo.first_token)

@@ -89,6 +89,8 @@ def parse_chat(body: Json, system: str | None = None) -> CompletionRequest:
         request.options["logprobs"] = fields.get_int("top_logprobs", 0, least=0)
     elif fields.get("top_logprobs"):
         raise RequestError("top_logprobs needs logprobs to be true.")
+    elif fields.get("logprobs") is False:
+        request.options["logprobs"] = None
 
     if fields.has("reasoning_effort"):
         variables = fields.get_object("chat_template_kwargs").values

@@ -75,6 +75,34 @@ def test_stop_bias_and_logprobs(server, model):
     assert old.choices[0].logprobs.token_logprobs == [one.logprob for one in content]
 
 
+def test_the_clients_stream_helper_collects_each_choices_logprobs_once(server):
+    request = {"messages": HI, "logprobs": True, "n": 2, **SHORT, "max_tokens": 40}
+    whole = server.client.chat.completions.create(**request)
+    with server.client.chat.completions.stream(**request) as stream:
+        stream.until_done()
+        streamed = stream.current_completion_snapshot
+    for found, wanted in zip(streamed.choices, whole.choices, strict=True):
+        tokens = [[one.token for one in choice.logprobs.content] for choice in (found, wanted)]
+        assert tokens[0] == tokens[1]
+
+
+def test_streamed_choices_begin_in_order_even_if_the_first_holds_its_text(server, model):
+    held = model.generate(HI, max_tokens=12, seed=4).text + "!"
+    request = {"messages": HI, "n": 3, "stop": held, **SHORT}
+    whole = server.client.chat.completions.create(**request)
+    with server.client.chat.completions.stream(**request) as stream:
+        streamed = stream.until_done().current_completion_snapshot
+    texts = [[choice.message.content for choice in reply.choices] for reply in (streamed, whole)]
+    assert texts[0] == texts[1]
+
+
+def test_a_request_can_switch_off_the_servers_logprobs():
+    with serving("--logprobs", 2) as server:
+        create = server.client.chat.completions.create
+        assert create(messages=HI, **SHORT).choices[0].logprobs
+        assert create(messages=HI, logprobs=False, **SHORT).choices[0].logprobs is None
+
+
 def test_response_format(server):
     create = server.client.chat.completions.create
     wanted = {"type": "json_schema", "json_schema": {"name": "x", "schema": SCHEMAS[9]}}
