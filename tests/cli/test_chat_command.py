@@ -85,6 +85,17 @@ def test_ctrl_c_ends_the_reply_and_not_the_chat(terminal):
     leave(child)
 
 
+def test_ctrl_c_in_the_editor_is_left_to_the_editor(terminal, tmp_path, monkeypatch):
+    script = "trap 'printf kept > \"$1\"; exit 0' INT; echo editing; while :; do sleep 0.1; done"
+    (tmp_path / "editor").write_text(script)
+    monkeypatch.setenv("VISUAL", "sh editor")
+    child = terminal("chat", "--choices", "ok")
+    say(child, "/edit new", "editing")
+    child.sendintr()
+    child.expect("first token")
+    say(child, "/history", "user.*kept")
+
+
 def test_markdown_is_rendered_and_code_highlighted(terminal):
     shown = say(terminal("chat", "--choices", MARKDOWN), "go", "first token")
     assert "\x1b[1mbold\x1b[0m" in shown and "vector<int>" in shown
