@@ -7,6 +7,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from exlkit.cli.parser import Parser
 from exlkit.cli.terminal import harmless
@@ -33,7 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command line, by default the process's own, and return its exit status."""
     if arguments is None:
         arguments = sys.argv[1:]
-    _prepare_output()
+    _prepare_streams()
     logger = logging.getLogger("exlkit")
     log_handler = _StderrHandler()
     logger.addHandler(log_handler)
@@ -101,8 +102,11 @@ class _StderrHandler(logging.Handler):
         print(harmless(f"exlkit: {label}{record.getMessage()}"), file=sys.stderr)
 
 
-def _prepare_output() -> None:
+def _prepare_streams() -> None:
     """Write UTF-8 to pipes and files. A terminal keeps its encoding, with ? for what it lacks."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # it was closed, as by 2>&-
+            setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115 (it lasts until the exit)
     if isinstance(sys.stdout, io.TextIOWrapper):
         encoding = sys.stdout.encoding if sys.stdout.isatty() else "utf-8"
         sys.stdout.reconfigure(encoding=encoding, errors="replace")

@@ -88,6 +88,14 @@ def test_a_closed_pipe_ends_it_quietly():
         assert b"Error" not in process.stderr.read()
 
 
+@pytest.mark.parametrize("closed", [0, 1, 2])
+def test_a_stream_that_is_closed_from_the_start_disturbs_no_other(closed):
+    command = [*EXLKIT, "generate", "-m", GPTQ, *SHORT, "--json", "Hi"]
+    done = subprocess.run(["sh", "-c", f'"$@" {closed}>&-', "sh", *command], capture_output=True)
+    assert done.returncode == 0
+    assert closed == 1 or len(json.loads(done.stdout)["token_ids"]) == 8
+
+
 def test_flags_override_configs_and_paths_are_relative_to_them(result_of, tmp_path):
     (tmp_path / "tiny").symlink_to(EXL2)
     first, second = tmp_path / "first.toml", tmp_path / "second.toml"
