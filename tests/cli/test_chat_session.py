@@ -1,5 +1,6 @@
 """The chat's commands, driven through stdin in this process."""
 
+import dataclasses
 import io
 import json
 import os
@@ -11,6 +12,7 @@ from prompt_toolkit.completion import CompleteEvent
 from prompt_toolkit.document import Document
 
 from exlkit.chat.template import ChatTemplate
+from exlkit.cli.chat import session
 from exlkit.cli.chat.reading import CommandCompleter
 from exlkit.cli.chat.slash_commands import SlashCommands
 from exlkit.cli.main import main
@@ -123,6 +125,21 @@ def test_edit(chat, monkeypatch):
     monkeypatch.setenv("VISUAL", "false")
     _, stderr, saved = chat("one", "/edit")
     assert "ended with status 1" in stderr and saved == ["one", "ok"]
+
+
+def test_a_retry_that_is_cancelled_before_its_first_token_keeps_the_reply(chat, monkeypatch):
+    follow, replies = session.follow, []
+
+    def cancelling_the_second(stream, *arguments):
+        replies.append(follow(stream, *arguments))
+        if len(replies) == 1:
+            return replies[0]
+        empty = {"text": "", "content": "", "token_ids": []}
+        return dataclasses.replace(replies[1], finish_reason="cancelled", **empty)
+
+    monkeypatch.setattr(session, "follow", cancelling_the_second)
+    _, stderr, saved = chat("one", "/retry")
+    assert saved == ["one", "ok"] and "Nothing new was written" in stderr
 
 
 def test_files_go_with_the_next_message(chat, tmp_path):

@@ -52,6 +52,15 @@ class Session:
         self.conversation.turns = [*turns, result.message]
         self._report(result)
 
+    def retry(self, turns: list[Message]) -> None:
+        """Answer earlier turns again. A reply that is cancelled while empty replaces nothing."""
+        result = self._generate(turns, self.options)
+        if result.finish_reason == "cancelled" and not result.token_ids:
+            note("Nothing new was written, so the conversation is as it was.")
+        else:
+            self.conversation.turns = [*turns, result.message]
+        self._report(result)
+
     def continue_reply(self) -> None:
         """Let the model go on with its last reply, which must be the last turn."""
         *earlier, reply = self.conversation.turns

@@ -69,13 +69,13 @@ class SlashCommands:
 
     def handle(self, line: str) -> None:
         """Run a command, or send any other line as a message. /quit raises EOFError."""
-        is_command = line.startswith("/") and not line.startswith("//")
-        # Pasted text may begin with a slash, so of several lines only these are commands.
-        if "\n" in line.strip() and not line.startswith(("/result ", "/set ")):
-            is_command = False
-        if not is_command:
-            if line.strip():
-                self._send(line[1:] if line.startswith("//") else line)
+        if not line.strip():
+            return
+        if line.startswith("//") and _could_be_command(line[1:]):
+            self._send(line[1:])
+            return
+        if not _could_be_command(line):
+            self._send(line)
             return
         name, _, argument = line.strip().partition(" ")
         command = self.commands.get("/quit" if name == "/exit" else name)
@@ -110,7 +110,7 @@ class SlashCommands:
         index = conversation.last_index_of("user", "tool")
         if index is None:
             raise ExlkitError("There is no message to answer again.")
-        self._session.answer(conversation.turns[: index + 1])
+        self._session.retry(conversation.turns[: index + 1])
 
     def _continue(self) -> None:
         turns = self._session.conversation.turns
@@ -264,3 +264,10 @@ def show_where_it_stood(conversation: Conversation) -> None:
     note(f"Loaded {count_of_messages(len(conversation.turns))}.")
     for message in conversation.turns[-2:]:
         note(describe_message(message, _RECAP_CHARACTERS))
+
+
+def _could_be_command(line: str) -> bool:
+    """Pasted text may begin with a slash, so of several lines only two commands are taken."""
+    if "\n" in line.strip():
+        return line.startswith(("/result ", "/set "))
+    return line.startswith("/")
