@@ -85,6 +85,17 @@ def test_ctrl_c_ends_the_reply_and_not_the_chat(terminal):
     leave(child)
 
 
+def test_a_paste_during_a_reply_waits_as_one_whole_message(terminal, tmp_path):
+    pasted = "// one\n" + "long " * 1000 + "\nthree"
+    child = terminal("chat", "-l", 200000, "--regex", "(tick )+", "--ignore-eos", "-n", 2000)
+    assert "\x1b[?2004h" in say(child, "go", "tick tick")  # a terminal marks pastes only if asked
+    child.send(f"\x1b[200~{pasted}\x1b[201~")
+    child.expect("finished: length")
+    say(child, "", "finished: length")
+    say(child, "/save a.json", "Saved 4")
+    assert read_json(tmp_path / "a.json")["messages"][2]["content"] == pasted
+
+
 def test_ctrl_c_in_the_editor_is_left_to_the_editor(terminal, tmp_path, monkeypatch):
     script = "trap 'printf kept > \"$1\"; exit 0' INT; echo editing; while :; do sleep 0.1; done"
     (tmp_path / "editor").write_text(script)

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from prompt_toolkit.output import DummyOutput, create_output
+from prompt_toolkit.utils import is_dumb_terminal
 from rich.console import Console
 from rich.live import Live
 from rich.segment import Segment, Segments
@@ -28,14 +30,14 @@ def reply_display(
     A reply that is being continued may be inside a code block, so a styled one is shown again from
     its start, `content_so_far`.
     """
-    if plain or not sys.stdout.isatty():
-        try:
-            yield TextView(options, plain).add
-        finally:
-            print(flush=True)
-        return
-    view = MarkdownView(Console(), content_so_far)
-    with _no_echo():
+    with _keys_left_for_the_prompt():
+        if plain or not sys.stdout.isatty():
+            try:
+                yield TextView(options, plain).add
+            finally:
+                print(flush=True)
+            return
+        view = MarkdownView(Console(), content_so_far)
         try:
             yield view.add
         finally:
@@ -43,8 +45,12 @@ def reply_display(
 
 
 @contextmanager
-def _no_echo() -> Iterator[None]:
-    """Stop the terminal echoing keys, which would move the cursor under the line being redrawn."""
+def _keys_left_for_the_prompt() -> Iterator[None]:
+    """Have the terminal keep what is typed or pasted during a reply, for the next prompt.
+
+    An echo would move the cursor under the line being redrawn. The terminal's own line editing
+    would cut a long line short, and each line of an unmarked paste would be sent as a message.
+    """
     if sys.platform == "win32" or sys.stdin.closed or not sys.stdin.isatty():
         yield
         return
@@ -52,12 +58,15 @@ def _no_echo() -> Iterator[None]:
     import tty
 
     previous_modes = termios.tcgetattr(sys.stdin)
-    modes = termios.tcgetattr(sys.stdin)
-    modes[tty.LFLAG] &= ~termios.ECHO
-    termios.tcsetattr(sys.stdin, termios.TCSANOW, modes)
+    tty.setcbreak(sys.stdin, termios.TCSANOW)
+    terminal = DummyOutput() if is_dumb_terminal() else create_output(always_prefer_tty=True)
+    terminal.enable_bracketed_paste()
+    terminal.flush()
     try:
         yield
     finally:
+        terminal.disable_bracketed_paste()
+        terminal.flush()
         termios.tcsetattr(sys.stdin, termios.TCSANOW, previous_modes)
 
 
