@@ -43,13 +43,15 @@ def test_real_widths_agree_with_transformers(folder, load):
         assert_right_every_way(model, ids, expected)
 
 
+@pytest.mark.parametrize("projection", ["q_proj", "k_proj"])
 @pytest.mark.parametrize("rows", [1, 8])
-def test_no_product_loses_a_partial_sum(rows, folder, devices):
+def test_no_product_loses_a_partial_sum(rows, projection, folder, devices):
     """One thread block clears a product while the others add to it, and nothing orders them.
 
     A block that came too early would lose 32 of 4,096 inputs or more, which is 9% of an output.
+    All blocks of a narrow matrix start at once, which makes that likelier.
     """
-    weights, name = Checkpoint(folder).weights, "model.layers.0.self_attn.q_proj"
+    weights, name = Checkpoint(folder).weights, f"model.layers.0.self_attn.{projection}"
     shape = rows, weights.linears[name].inputs
     inputs = np.random.default_rng(0).normal(size=shape).astype(np.float16)
     exact = inputs.astype(np.float32) @ weights.decode(name).T
