@@ -242,8 +242,9 @@ class GenerationJob(Job):
         blocked = self._blocked.get(len(self.tokens), [])
         if len(self.tokens) >= self._min_length:
             return blocked
-        reply, prompt_bytes = self._reply, self._prompt_bytes_at(len(self.tokens))
-        ending_ids = [token for token in reply.ending_ids if reply.is_ending(token, prompt_bytes)]
+        ending_ids = list(self._reply.ending_ids)
+        if prompt_bytes := self._prompt_bytes_at(len(self.tokens)):
+            ending_ids = [one for one in ending_ids if self._reply.is_ending(one, prompt_bytes)]
         # A grammar that allows nothing but the end has its way.
         if allowed is not None and allowed.sum() == allowed[ending_ids].sum():
             return blocked
