@@ -115,6 +115,21 @@ def test_a_long_context_gives_the_same_bits_however_its_chunks_are_taken(window)
             assert np.array_equal(alone, whole[position])
 
 
+def test_no_thread_is_left_alone_with_a_very_long_context():
+    # The chunks' results for the two kv heads together are past the limit for short groups.
+    heads, dim, history = 48, 128, 5200
+    runtime = _native.Runtime(4, _native.instruction_sets()[0])
+    program = _native.Program(runtime, 1, 2, 1, heads, 2, dim, 16)
+    queries, keys, values, target = map(program.add_buffer, [heads * dim, 256, 256, heads * dim])
+    program.add_attention(0, queries, keys, values, target, 0.1)
+    program.set_output(target)
+    runtime.start_trace()
+    span = (1, history * _native.PAGE_SIZE, 0, [0] * history + [1], -1)
+    program.run(np.ones((1, heads * dim), np.float32), [span])
+    (tasks,) = [tasks for name, tasks, _ in runtime.stop_trace() if name == "attend"]
+    assert tasks >= 4 * 8
+
+
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize(
     ("query_size", "query_bias", "key_bias"), [(1, 0, 0), (0.05, 0, 0), (5, 0, 0), (1, 10, 100)]

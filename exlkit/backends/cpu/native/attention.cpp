@@ -9,7 +9,8 @@ constexpr int kMaxPosition = 1 << 28;
 // A context is split until each thread has about this many tasks, so that stealing can even them
 // out.
 constexpr int kTasksPerThread = 8;
-// Past this many floats of chunk results, a pass has enough long tasks to leave the rest whole.
+// Past this many floats of chunk results, only groups that exceed a thread's share are still split.
+// There are fewer of those than threads.
 constexpr size_t kMaxPartFloats = 16 << 20;
 
 // One pass of a Hadamard transform. Putting the sums and the differences into separate halves makes
@@ -127,12 +128,12 @@ void Attention::plan_groups(const std::vector<Span>& spans) {
 
 // Cuts the context of any group that would be too large a share of the work for one task.
 void Attention::plan_tasks(const AttentionLayer& layer) {
-    int64_t work = 0;  // in query rows x chunks
+    int64_t work = 0;
     for (Group& group : groups_) {
         const QueryGroup& queries = group.queries;
         group.first_chunk = layer.first_visible(queries.position) / kChunkSize;
         group.end_chunk = ceil_div(queries.position + queries.tokens, kChunkSize);
-        work += int64_t(queries.rows()) * group.chunks();
+        work += group.work();
     }
     const int threads = runtime_.pool.size();
     const int64_t work_per_task = threads == 1 ? work : work / (threads * kTasksPerThread);
@@ -144,7 +145,8 @@ void Attention::plan_tasks(const AttentionLayer& layer) {
         const size_t floats = softmax_stride(cache_) * group.queries.rows() * group.chunks();
         int step =
             int(std::clamp<int64_t>(work_per_task / group.queries.rows(), 1, group.chunks()));
-        if (part_floats + floats > kMaxPartFloats) step = group.chunks();
+        const bool fits_one_share = group.work() * threads <= work;
+        if (fits_one_share && part_floats + floats > kMaxPartFloats) step = group.chunks();
         group.tasks = ceil_div(group.chunks(), step);
         group.parts_offset = part_floats;
         if (group.tasks > 1) {

@@ -69,6 +69,7 @@ private:
         size_t parts_offset;  // of the chunks' results, if it is split
 
         int chunks() const { return end_chunk - first_chunk; }
+        int64_t work() const { return int64_t(queries.rows()) * chunks(); }
     };
 
     struct Task {
