@@ -1,5 +1,7 @@
 """What `inspect` and `load` say about memory, apart from the plan for GPUs."""
 
+from pathlib import Path
+
 import pytest
 from helpers import GPTQ
 
@@ -7,6 +9,8 @@ import exlkit
 from exlkit import BackendError
 from exlkit.cli.main import main
 from exlkit.loading import host_memory
+from kernels_bench.shapes import SHAPES
+from kernels_bench.synthetic import write_random_model
 
 
 def test_the_tightest_of_the_machine_and_its_cgroups_counts(tmp_path):
@@ -61,3 +65,15 @@ def test_a_budget_of_a_whole_card_gets_a_warning():
     (warning,) = exlkit.inspect(GPTQ, gpu_split=[24, 24]).warnings
     assert "A 24 GB card has less than 24 GiB to give" in warning
     assert exlkit.inspect(GPTQ, gpu_split=[23, 22.5]).warnings == []
+
+
+def test_a_cache_larger_than_the_machine_only_warns(tmp_path, caplog):
+    overcommit = Path("/proc/sys/vm/overcommit_memory")
+    if not overcommit.exists() or overcommit.read_text().strip() == "2":
+        pytest.skip("this system commits memory when it is mapped")
+    shape = SHAPES["tiny"] | {"num_hidden_layers": 16, "num_key_value_heads": 4, "head_dim": 1024}
+    write_random_model(tmp_path / "model", shape, "gptq")
+    with exlkit.load(tmp_path / "model", backend="cpu", context=256, cache_tokens=2**23) as model:
+        assert model.info.cache_bytes >= 2 << 40
+        assert len(model.generate([5], max_tokens=2, ignore_eos=True).token_ids) == 2
+    assert "A full cache" in caplog.text

@@ -24,8 +24,9 @@ inline Memory allocate(size_t size) {
 #ifdef __linux__
     // Mapped directly: malloc would keep a closed model's memory for its own later use.
     if (alignment == kHugePage) {
-        void* start =
-            mmap(nullptr, space, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        // A cache may be larger than the memory, since few sequences ever fill it.
+        constexpr int kFlags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+        void* start = mmap(nullptr, space, PROT_READ | PROT_WRITE, kFlags, -1, 0);
         if (start == MAP_FAILED) throw std::bad_alloc();
         const std::shared_ptr<void> owner(start,
                                           [space](void* mapping) { munmap(mapping, space); });
