@@ -102,9 +102,10 @@ build/arm/check_kernels: $(CHECK_SOURCES:%.cpp=build/arm/%.o)
 build/emulated/check_kernels: $(CHECK_SOURCES:%.cpp=build/emulated/%.o)
 	$(CXX) -pthread $^ -o $@
 
+# Some distributions build extensions with crypto, which the kernels' own target must allow for.
 build/arm/%.o: %.cpp $(HEADERS)
 	@mkdir -p $(@D)
-	aarch64-linux-gnu-g++ $(CHECK_FLAGS) -c $< -o $@
+	aarch64-linux-gnu-g++ -march=armv8-a+crypto $(CHECK_FLAGS) -c $< -o $@
 
 $(WIDE_SOURCES:%.cpp=build/emulated/%.o): EMULATION := -include tests/native/emulated_x86.h -Wno-psabi
 build/emulated/%.o: %.cpp $(HEADERS) tests/native/emulated_x86.h

@@ -16,7 +16,9 @@
 EXLKIT_BEGIN_TARGET("dotprod")
 #elif !defined(__ARM_FEATURE_DOTPROD)
 #define EXLKIT_SWITCHED_TARGET
-EXLKIT_BEGIN_TARGET("arch=armv8.2-a+dotprod")
+// GCC inlines the headers' functions only if this has every feature of the build. Amazon Linux
+// builds with crypto, which no kernel uses.
+EXLKIT_BEGIN_TARGET("arch=armv8.2-a+crypto+dotprod")
 #endif
 
 namespace exlkit {
