@@ -74,8 +74,7 @@ def run(arguments: argparse.Namespace) -> int:
     finally:
         # A closed pipe must not lose the run.
         if arguments.save:
-            with replace_file(arguments.save) as file:
-                file.write(f"{report.render(results, 'json')}\n".encode())
+            _save(results, arguments.save)
     if arguments.plot:
         plot.draw(results, arguments.plot)
     return 0
@@ -117,6 +116,13 @@ def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
     if suite.drafts:
         return run_draft_suite(suite, settings, progress)
     return run_model_suite(suite, settings, progress)
+
+
+def _save(results: dict[str, Any], path: Path) -> None:
+    # A pipe, or a device such as /dev/null, must be written to and not replaced.
+    is_stream = path.exists() and not path.is_file()
+    with path.open("wb") if is_stream else replace_file(path) as file:
+        file.write(f"{report.render(results, 'json')}\n".encode())
 
 
 def _read_new_run(arguments: argparse.Namespace, path: Path) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """That the benchmarks measure what they say. No test here judges a speed."""
 
 import csv
+import json
+import os
 import shutil
 import sys
 
@@ -228,6 +230,13 @@ def test_drafting_is_timed_against_none(bench):
     assert [row["test"] for row in rows] == ["copy and edit", "free prose"] * 2
     assert [row["model"] for row in rows[1:3]] == [str(GPTQ), str(EXL2)]
     assert len(rows[0]["peers"]["no drafting"]["samples_ts"]) == 2
+
+
+def test_saving_to_a_pipe_writes_through_it(bench, no_footprint, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as reader:
+        results = bench("-m", GPTQ, "-p", 4, "-n", 0, "-r", 1, "--save", pipe)
+        assert json.load(reader) == results and pipe.is_fifo()
 
 
 def test_flags_that_have_no_effect_are_named():
