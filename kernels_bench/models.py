@@ -66,8 +66,8 @@ def run_model_suite(
             folders = write_shapes(suite, work_folder, progress)
         else:
             folders = find_models(suite.model, progress)
-        variants = list_variants(folders, fitted, suite.cache_bits)
-        if suite.lora_rank:
+        variants = given_variants = list_variants(folders, fitted, suite.cache_bits)
+        if suite.lora_rank:  # its noise is timed, and not scored
             variants = _with_random_adapters(variants, suite.lora_rank, Path(scratch))
 
         descriptions = [variant.describe() for variant in variants]
@@ -75,7 +75,7 @@ def run_model_suite(
         if len(descriptions) > 1:
             results["models"] = descriptions
         if suite.text:
-            qualities = _measure_qualities(suite, variants, settings, progress)
+            qualities = _measure_qualities(suite, given_variants, settings, progress)
             for description, quality in zip(descriptions, qualities, strict=True):
                 description["quality"] = quality
         if footprint:

@@ -97,12 +97,19 @@ def model_cells(model: Mapping[str, Any]) -> Cells:
     return cells
 
 
-def describe_scoring(quality: Mapping[str, Any]) -> str:
-    """Return a line that says what a model's quality was measured on."""
-    line = f"scored on {quality['text']}, in windows of {quality['window']} tokens"
-    if "reference" in quality:
-        line += f", against {quality['reference']}"
-    return line
+def describe_scoring(models: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Return lines that say what the models' quality was measured on, and how they differ in it."""
+    qualities = [model["quality"] for model in models]
+    first = qualities[0]
+    against = f", against {first['reference']}" if "reference" in first else ""
+    if len({(quality["window"], quality["tokens"]) for quality in qualities}) == 1:
+        return [f"scored on {first['text']}, in windows of {first['window']} tokens{against}"]
+    lines = [f"scored on {first['text']}{against}; these perplexities cannot be compared, as"]
+    for model, quality in zip(models, qualities, strict=True):
+        lines.append(
+            f"  {model['label']} has {quality['tokens']} tokens in windows of {quality['window']}"
+        )
+    return lines
 
 
 def _summary(results: Mapping[str, Any]) -> list[str]:
@@ -110,7 +117,7 @@ def _summary(results: Mapping[str, Any]) -> list[str]:
     lines = [f"{results['hardware']['cpu']}; {results['backend']}; {versions}"]
     models = models_of(results)
     if models and "quality" in models[0]:
-        lines.append(describe_scoring(models[0]["quality"]))
+        lines += describe_scoring(models)
     elif len(models) == 1:
         lines += _model_summary(models[0])
     rows = results["rows"]

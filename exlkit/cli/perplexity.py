@@ -93,7 +93,7 @@ def run(arguments: argparse.Namespace) -> int:
         records = [_json_record(model) for model in models]
         print(json.dumps(records if len(records) > 1 else records[0]))
     elif len(models) > 1:
-        print(report.describe_scoring(models[0]["quality"]), end="\n\n")
+        print("\n".join(report.describe_scoring(models)), end="\n\n")
         print(report.format_table([report.model_cells(model) for model in models]))
     else:
         print("\n".join(_describe_quality(models[0]["quality"])))

@@ -232,6 +232,11 @@ def test_drafting_is_timed_against_none(bench):
     assert len(rows[0]["peers"]["no drafting"]["samples_ts"]) == 2
 
 
+def test_a_random_adapter_is_not_scored(bench, no_footprint):
+    run = ["-m", GPTQ, "--text", ROOT / "LICENSE", "--text-tokens", 40, "-p", 4, "-n", 0, "-r", 1]
+    assert bench(*run, "--lora-rank", 16)["model"]["quality"] == bench(*run)["model"]["quality"]
+
+
 def test_saving_to_a_pipe_writes_through_it(bench, no_footprint, tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as reader:

@@ -135,6 +135,16 @@ def test_several_models_read_stdin_once(text_file, perplexity, monkeypatch, tmp_
     assert "KL" in titles and "+0.000 ± 0.000" in first and "8-bit cache" in second
 
 
+def test_a_table_says_when_its_models_were_scored_differently(text_file, tmp_path, capsys):
+    short = copy_of(GPTQ, tmp_path)
+    edit_json(short / "config.json", max_position_embeddings=32)
+    for other, is_alike in ((GPTQ_3_BITS, True), (short, False), (EXL2, False)):
+        assert main(["perplexity", *map(str, [text_file, "-m", GPTQ, "-m", other])]) == 0
+        table = capsys.readouterr().out
+        assert ("cannot be compared" not in table) == is_alike
+        assert ("tokens in windows of 32" in table) == (other == short)
+
+
 def test_only_as_much_text_is_read_as_is_scored():
     class Endless:
         characters = 0
