@@ -1,6 +1,7 @@
 """Sets a run beside an earlier one, and says which changes are beyond the noise."""
 
 import math
+import os
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,6 +11,8 @@ import numpy as np
 from kernels_bench.results import model_of, summarize, unit_of
 
 _SIGNIFICANCE = 0.05
+# The settings that change a rate, and that neither a row's name nor its model shows.
+_HIDDEN_SETTINGS = ("lora", "lora_rank", "quantize_head", "draft_model")
 
 
 def add_comparison(results: dict[str, Any], old: Mapping[str, Any], old_name: str) -> list[str]:
@@ -24,7 +27,7 @@ def add_comparison(results: dict[str, Any], old: Mapping[str, Any], old_name: st
             row.pop(key, None)
         old_row = _matching_row(results, row, old)
         if old_row is None:
-            notes.append(f"{old_name} has no {_describe(row)}.")
+            notes.append(f"{old_name} has no {_describe(results, row)}.")
             continue
         unit = unit_of(row)
         samples = row[f"samples_{unit}"]
@@ -33,11 +36,16 @@ def add_comparison(results: dict[str, Any], old: Mapping[str, Any], old_name: st
         row["old"] = summarize(old_samples, unit)
         row["change"] = statistics.fmean(samples) / statistics.fmean(old_samples) - 1
         row["beyond_noise"] = None if p_value is None else p_value < _SIGNIFICANCE
-        for key in ("name", "bits_per_weight", "cache_bits"):
-            before = model_of(old, old_row).get(key)
-            after = model_of(results, row).get(key)
-            if before is not None and before != after:
-                notes.append(f"{old_name} has model {key} {before}, and the new run has {after}.")
+        new_subject = _subject(results, row)
+        for key, before in _subject(old, old_row).items():
+            if before is not None and before != new_subject[key]:
+                notes.append(
+                    f"{old_name} has {key} {before}, and the new run has {new_subject[key]}."
+                )
+    for key in _HIDDEN_SETTINGS:
+        before, after = (run.get("settings", {}).get(key) for run in (old, results))
+        if str(before) != str(after):  # a saved path is a string
+            notes.append(f"{old_name} has {key} {before}, and the new run has {after}.")
     old_cpu = old.get("hardware", {}).get("cpu")
     new_cpu = results.get("hardware", {}).get("cpu")
     if old_cpu != new_cpu:
@@ -80,22 +88,33 @@ def _matching_row(
         and unit_of(old_row) == unit_of(row)
     ]
     if len(candidates) > 1:
-        subject = _subject(results, row)
-        candidates = [old_row for old_row in candidates if _subject(old, old_row) == subject]
+        identity = _identity(results, row)
+        candidates = [old_row for old_row in candidates if _identity(old, old_row) == identity]
     return candidates[0] if candidates else None
 
 
-def _subject(results: Mapping[str, Any], row: Mapping[str, Any]) -> tuple[Any, ...]:
+def _subject(results: Mapping[str, Any], row: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what a row was measured on, by the names that a note gives them."""
     model = model_of(results, row)
     name = model.get("name") or row.get("model")
-    return row.get("url"), name, model.get("cache_bits", 16)
+    return {
+        "url": row.get("url"),
+        "served model": row.get("served_model"),
+        "model name": name and os.path.normpath(name),
+        "model bits_per_weight": model.get("bits_per_weight"),
+        "model cache_bits": model.get("cache_bits"),
+    }
 
 
-def _describe(row: Mapping[str, Any]) -> str:
+def _identity(results: Mapping[str, Any], row: Mapping[str, Any]) -> tuple[Any, ...]:
+    subject = _subject(results, row)
+    return subject["url"], subject["model name"], subject["model cache_bits"] or 16
+
+
+def _describe(results: Mapping[str, Any], row: Mapping[str, Any]) -> str:
     description = str(row["test"])
     if "threads" in row:
         description += f" at {row['threads']} threads"
-    for key in ("model", "url"):
-        if key in row:
-            description += f" for {row[key]}"
+    if name := row.get("model") or row.get("url") or model_of(results, row).get("name"):
+        description += f" for {name}"
     return description

@@ -59,10 +59,21 @@ def test_each_model_is_compared_with_itself():
             row["model"] = name
         return results
 
-    new = two_models(("b", [30]), ("a", [20]), ("c", [5]))
+    new = two_models(("b/", [30]), ("./a", [20]), ("c", [5]))
     notes = add_comparison(new, two_models(("a", [10]), ("b", [10])), "old.json")
     assert [row.get("change") for row in new["rows"]] == [2, 1, None]
     assert notes == ["old.json has no tg at 2 threads for c."]
+
+
+def test_another_server_or_adapter_is_named():
+    old, new = results_of(("tg", [10])), results_of(("tg", [20]))
+    old["rows"][0] |= {"url": "A", "served_model": "small"}
+    new["rows"][0] |= {"url": "B", "served_model": "small"}
+    new["settings"] = {"lora_rank": 16}
+    assert add_comparison(new, old, "old.json") == [
+        "old.json has url A, and the new run has B.",
+        "old.json has lora_rank None, and the new run has 16.",
+    ]
 
 
 def test_two_files_are_compared_and_drawn_with_no_model(tmp_path, capsys, monkeypatch):
