@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import exlkit
+from exlkit.backends.exllama.library import has_nvidia_gpu
 from exlkit.loading.opening import find_model
 from exlkit.loading.settings import Settings
 from exlkit.util.progress import ShowProgress
@@ -74,6 +75,9 @@ def list_variants(
     """Return each model at each width of cache."""
     if Settings(lora=settings.get("lora")).names_its_adapters:
         _log.warning("This measures the base model. To measure an adapter, give --lora no name.")
+    # `load` would say so too, but only after the wider caches had been measured.
+    if min(cache_bits or [16]) < 8 and not has_nvidia_gpu():
+        raise exlkit.ExlkitError("--cache-bits 6 and 4 need an NVIDIA GPU. Use 16 and 8.")
     variants = []
     for name, folder in folders.items():
         if not cache_bits:

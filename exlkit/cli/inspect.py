@@ -45,14 +45,15 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.json:
             print(json.dumps({"problems": problems_of(error)}))
         raise
-    backends = backends_here(info)
+    cache_bits = int(values.get("cache_bits", 16))
+    backends = backends_here(info, cache_bits)
     if arguments.json:
         report = dataclasses.asdict(info) | {"backends": backends, "problems": []}
         if verification is not None:
             report["verification"] = dataclasses.asdict(verification)
         print(json.dumps(report))
     else:
-        print(harmless(_describe(info, backends, int(values.get("cache_bits", 16)))))
+        print(harmless(_describe(info, backends, cache_bits)))
         if verification is not None:
             print(verification)
     return 0 if verification is None or verification.agrees else 1

@@ -108,7 +108,7 @@ def _start_gpus(opened: OpenedModel, plan: Plan) -> Backend:
     )
 
 
-def backends_here(info: ModelInfo) -> dict[str, str]:
+def backends_here(info: ModelInfo, cache_bits: int) -> dict[str, str]:
     """Say whether each backend can run the model, as far as is known without importing torch."""
     if not has_nvidia_gpu():
         gpu = "no: there is no NVIDIA GPU"
@@ -116,12 +116,14 @@ def backends_here(info: ModelInfo) -> dict[str, str]:
         gpu = f"no: in exlkit's folder, run pip install {INSTALL}"
     else:
         gpu = "yes, if it fits; -gs shows the plan"
-    return {"cpu": _cpu_verdict(info), "exllamav2": gpu}
+    return {"cpu": _cpu_verdict(info, cache_bits), "exllamav2": gpu}
 
 
-def _cpu_verdict(info: ModelInfo) -> str:
+def _cpu_verdict(info: ModelInfo, cache_bits: int) -> str:
     if not info.runs_on_cpu:
         return "no: not this family"
+    if cache_bits < 8:
+        return f"no: its cache has 16 or 8 bits, not {cache_bits}"
     try:
         verdict = f"yes, with {instruction_set()} kernels"
     except ExlkitError as error:

@@ -183,7 +183,7 @@ class Settings:
             "gpu_split": self.gpu_budgets,
             "tensor_parallel": self.tensor_parallel,
             "cpu_layers": self.cpu_layers,
-            "cache_bits": self.cache_bits < 8,
+            f"cache_bits {self.cache_bits}": self.cache_bits < 8,
         }
         return next((name for name, value in values.items() if value), None)
 

@@ -208,7 +208,7 @@ def test_a_model_that_does_not_fit_is_an_error_of_the_command(capsys):
     [
         ({"backend": "exllamav2"}, "found no NVIDIA GPU"),
         ({"gpu_split": [20, 24]}, "gpu_split needs the exllamav2 backend"),
-        ({"cache_bits": 4, "backend": "cpu"}, "cache_bits is for GPUs"),
+        ({"cache_bits": 4, "backend": "cpu"}, "cache_bits 4 is for GPUs"),
         ({"cpu_layers": 1}, "cpu_layers needs the exllamav2 backend"),
         ({"cpu_layers": 1, "backend": "cpu"}, "cpu_layers is for GPUs"),
         ({"cpu_layers": 3}, "cpu_layers is 3, and the model has 2 layers"),

@@ -145,6 +145,14 @@ def test_a_table_says_when_its_models_were_scored_differently(text_file, tmp_pat
         assert ("tokens in windows of 32" in table) == (other == short)
 
 
+def test_a_cache_that_needs_a_gpu_is_refused_before_any_scoring(text_file, error_of, monkeypatch):
+    monkeypatch.setattr("kernels_bench.variants.has_nvidia_gpu", lambda: False)
+    monkeypatch.setattr("exlkit.load", None)
+    assert "need an NVIDIA GPU" in error_of(
+        "perplexity", text_file, "-m", GPTQ, "--cache-bits", "16,4"
+    )
+
+
 def test_only_as_much_text_is_read_as_is_scored():
     class Endless:
         characters = 0

@@ -77,3 +77,8 @@ def test_a_cache_larger_than_the_machine_only_warns(tmp_path, caplog):
         assert model.info.cache_bytes >= 2 << 40
         assert len(model.generate([5], max_tokens=2, ignore_eos=True).token_ids) == 2
     assert "A full cache" in caplog.text
+
+
+def test_inspect_says_that_the_cpu_has_no_4_bit_cache(capsys):
+    assert main(["inspect", str(GPTQ), "--cache-bits", "4"]) == 0
+    assert "no: its cache has 16 or 8 bits, not 4" in capsys.readouterr().out
