@@ -171,9 +171,12 @@ class Suite:
             ignored = [*modes[1:], *_ONLY_FOR_MODELS]
             if modes[0] == "kernels":
                 ignored += ["model", "cache_bits", "format"]
-            for key in ignored:
-                if getattr(self, key):
-                    warnings.append(f"{flag_of(key)} has no effect with {flag_of(modes[0])}.")
+            given = [key for key in ignored if getattr(self, key)]
+            if modes[0] != "url" and any(self.n_depth or ()):
+                given.append("n_depth")
+            if modes[0] != "url" and max(self.streams or [1]) > 1:
+                given.append("streams")
+            warnings += [f"{flag_of(key)} has no effect with {flag_of(modes[0])}." for key in given]
         return warnings
 
     def as_settings(self) -> dict[str, Any]:

@@ -2,6 +2,10 @@
 
 import argparse
 import logging
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -115,7 +119,22 @@ def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
         return run_kernel_suite(suite, progress)
     if suite.drafts:
         return run_draft_suite(suite, settings, progress)
-    return run_model_suite(suite, settings, progress)
+    with _unwinding_when_terminated():
+        return run_model_suite(suite, settings, progress)
+
+
+@contextmanager
+def _unwinding_when_terminated() -> Iterator[None]:
+    """End as Ctrl-C would, which stops the peers and removes gigabytes of random weights."""
+    numbers = [signal.SIGTERM] if sys.platform == "win32" else [signal.SIGTERM, signal.SIGHUP]
+    fatal = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _save(results: dict[str, Any], path: Path) -> None:

@@ -4,11 +4,12 @@ import csv
 import json
 import os
 import shutil
+import subprocess
 import sys
 
 import numpy as np
 import pytest
-from helpers import CHECKPOINTS, EXL2, GPTQ, ROOT, read_json
+from helpers import CHECKPOINTS, EXL2, EXLKIT, GPTQ, ROOT, read_json, wait_until
 
 import exlkit
 from exlkit.backends.cpu.backend import CpuBackend
@@ -237,6 +238,16 @@ def test_a_random_adapter_is_not_scored(bench, no_footprint):
     assert bench(*run, "--lora-rank", 16)["model"]["quality"] == bench(*run)["model"]["quality"]
 
 
+def test_a_terminated_run_removes_its_random_weights(tmp_path):
+    command = [*EXLKIT, "bench", "--shape", "tiny", "-r", "100000"]
+    with subprocess.Popen(command, env=os.environ | {"TMPDIR": str(tmp_path)}) as process:
+        try:
+            wait_until(lambda: any(tmp_path.glob("exlkit-bench-*/tiny*")))
+        finally:
+            process.terminate()
+    assert process.returncode == 143 and not any(tmp_path.glob("exlkit-bench-*"))
+
+
 def test_saving_to_a_pipe_writes_through_it(bench, no_footprint, tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as reader:
@@ -251,6 +262,9 @@ def test_flags_that_have_no_effect_are_named():
     assert Suite(kernels=True, transformers=True, model=["a"]).warnings() == [
         "--transformers has no effect with --kernels.",
         "--model has no effect with --kernels.",
+    ]
+    assert Suite(drafts=True, n_depth=[0], streams=[1, 4]).warnings() == [
+        "--streams has no effect with --drafts."
     ]
 
 
