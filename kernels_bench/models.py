@@ -67,7 +67,7 @@ def run_model_suite(
         else:
             folders = find_models(suite.model, progress)
         variants = given_variants = list_variants(folders, fitted, suite.cache_bits)
-        if suite.lora_rank:  # its noise is timed, and not scored
+        if suite.lora_rank:  # a random adapter is timed, but would only spoil the quality
             variants = _with_random_adapters(variants, suite.lora_rank, Path(scratch))
 
         descriptions = [variant.describe() for variant in variants]

@@ -172,10 +172,11 @@ class Suite:
             if modes[0] == "kernels":
                 ignored += ["model", "cache_bits", "format"]
             given = [key for key in ignored if getattr(self, key)]
-            if modes[0] != "url" and any(self.n_depth or ()):
-                given.append("n_depth")
-            if modes[0] != "url" and max(self.streams or [1]) > 1:
-                given.append("streams")
+            if not self.url:  # which refuses a depth, and takes streams as clients
+                if any(self.n_depth or ()):
+                    given.append("n_depth")
+                if max(self.streams or [1]) > 1:
+                    given.append("streams")
             warnings += [f"{flag_of(key)} has no effect with {flag_of(modes[0])}." for key in given]
         return warnings
 

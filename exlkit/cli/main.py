@@ -103,7 +103,10 @@ class _StderrHandler(logging.Handler):
 
 
 def _prepare_streams() -> None:
-    """Write UTF-8 to pipes and files. A terminal keeps its encoding, with ? for what it lacks."""
+    """Put the null device in place of a closed stream, and write UTF-8 to pipes and files.
+
+    A terminal keeps its encoding, with ? for what it lacks.
+    """
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:  # it was closed, as by 2>&-
             setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115 (it lasts until the exit)

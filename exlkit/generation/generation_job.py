@@ -258,12 +258,13 @@ class GenerationJob(Job):
         last_reason = self._reason_to_end()
         held = len(self.tokens) - self._released_length
         safe = held
-        prompt_bytes = self._prompt_bytes_at(len(self.tokens) - 1)
-        if self._ban_guard is not None and not self._reply.is_ending(token, prompt_bytes):
-            safe, undone = self._ban_guard.push(self._reply.visible_bytes(token)[prompt_bytes:])
-            if undone:
-                self._rewind(undone)
-                return False
+        if self._ban_guard is not None:
+            prompt_bytes = self._prompt_bytes_at(len(self.tokens) - 1)
+            if not self._reply.is_ending(token, prompt_bytes):
+                safe, undone = self._ban_guard.push(self._reply.visible_bytes(token)[prompt_bytes:])
+                if undone:
+                    self._rewind(undone)
+                    return False
         if last_reason is not None:
             safe = held  # nothing will follow that could complete a banned string
         for _ in range(safe):

@@ -267,7 +267,7 @@ def show_where_it_stood(conversation: Conversation) -> None:
 
 
 def _could_be_command(line: str) -> bool:
-    """Pasted text may begin with a slash, so of several lines only two commands are taken."""
-    if "\n" in line.strip():
+    """Return whether this has the form of a command, known or not."""
+    if "\n" in line.strip():  # pasted text may begin with a slash too
         return line.startswith(("/result ", "/set "))
     return line.startswith("/")
