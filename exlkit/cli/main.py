@@ -34,7 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command line, by default the process's own, and return its exit status."""
     if arguments is None:
         arguments = sys.argv[1:]
-    _prepare_streams()
+    _prepare_output()
     logger = logging.getLogger("exlkit")
     log_handler = _StderrHandler()
     logger.addHandler(log_handler)
@@ -102,14 +102,14 @@ class _StderrHandler(logging.Handler):
         print(harmless(f"exlkit: {label}{record.getMessage()}"), file=sys.stderr)
 
 
-def _prepare_streams() -> None:
-    """Put the null device in place of a closed stream, and write UTF-8 to pipes and files.
+def _prepare_output() -> None:
+    """Put the null device in place of a closed output, and write UTF-8 to pipes and files.
 
     A terminal keeps its encoding, with ? for what it lacks.
     """
-    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+    for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # it was closed, as by 2>&-
-            setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115 (it lasts until the exit)
+            setattr(sys, name, Path(os.devnull).open("w"))  # noqa: SIM115 (it lasts until the exit)
     if isinstance(sys.stdout, io.TextIOWrapper):
         encoding = sys.stdout.encoding if sys.stdout.isatty() else "utf-8"
         sys.stdout.reconfigure(encoding=encoding, errors="replace")

@@ -96,6 +96,13 @@ def test_a_stream_that_is_closed_from_the_start_disturbs_no_other(closed):
     assert closed == 1 or len(json.loads(done.stdout)["token_ids"]) == 8
 
 
+@pytest.mark.parametrize("command", ["chat", "generate"])
+def test_a_closed_stdin_is_named_where_it_is_needed(command, monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", None)
+    assert main([command, "-m", str(GPTQ)]) == 1
+    assert re.search("stdin.* is closed", capsys.readouterr().err)
+
+
 def test_flags_override_configs_and_paths_are_relative_to_them(result_of, tmp_path):
     (tmp_path / "tiny").symlink_to(EXL2)
     first, second = tmp_path / "first.toml", tmp_path / "second.toml"
