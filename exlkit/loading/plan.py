@@ -20,6 +20,8 @@ Split = Callable[[Demand, Budgets], list[GpuShare]]
 
 # No quantiser goes below this many bits a weight.
 _LEAST_BITS = 2
+# What torch keeps for cuBLAS and cuBLASLt on the vision tower's thread. Older GPUs take less.
+TOWER_WORKSPACE_BYTES = 33 << 20
 # The kernels of a quantised cache index a layer's keys with an int32, and add a sequence's length
 # to its page's offset before they compare.
 _MAX_QUANTIZED_KEY_VALUES = 1 << 31
@@ -166,7 +168,7 @@ def _vision_bytes(opened: OpenedModel) -> int:
         return 0
     try:
         options = opened.settings.image_options or {}
-        return gpu_bytes(opened.checkpoint, options, opened.info.context)
+        return gpu_bytes(opened.checkpoint, options, opened.info.context) + TOWER_WORKSPACE_BYTES
     except CheckpointError:  # text still works, and the first image will get this error
         return 0
 

@@ -1,7 +1,5 @@
 """Ways to place a tiny model on the GPUs, to quantise one, and to check its logits."""
 
-import gc
-
 import numpy as np
 import reference
 import torch
@@ -21,14 +19,6 @@ GRAPH_AFTER = 205  # calls of one shape, after which exllamav2 captures a CUDA g
 FIVE_PAGES = {"context": 256, "cache_tokens": 1280}
 
 _QUANTISED_MODULES = ("_proj", ".w1", ".w2", ".w3", ".c_fc")
-
-
-def allocated():
-    """The bytes on each GPU, less cuBLAS's workspaces, which the plan leaves to its reserve."""
-    gc.collect()
-    if hasattr(torch._C, "_cuda_clearCublasWorkspaces"):  # torch keeps these for the process
-        torch._C._cuda_clearCublasWorkspaces()
-    return [torch.cuda.memory_allocated(device) for device in range(torch.cuda.device_count())]
 
 
 def split_in_two(folder, **settings):

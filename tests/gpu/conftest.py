@@ -9,7 +9,6 @@ import pytest
 import reference  # transformers looks at the devices as it is imported, so that comes first
 import standin
 import torch
-from checks import allocated
 from cuda_on_cpu import extension as compiled
 
 import exlkit
@@ -68,6 +67,13 @@ def use_attention(devices, monkeypatch):
 def two_gpus():
     if torch.cuda.device_count() < 2:
         pytest.skip("not run: splitting needs two GPUs")
+
+
+def allocated():
+    gc.collect()
+    if hasattr(torch._C, "_cuda_clearCublasWorkspaces"):  # torch keeps these for the process
+        torch._C._cuda_clearCublasWorkspaces()
+    return [torch.cuda.memory_allocated(device) for device in range(torch.cuda.device_count())]
 
 
 @pytest.fixture

@@ -2,11 +2,12 @@
 
 import pytest
 import torch
-from checks import GIB, allocated, spread
+from checks import GIB, spread
 from vision_reference import KINDS, SHARP, Reference
 
 import exlkit
 from exlkit.cli.main import main
+from exlkit.loading.plan import TOWER_WORKSPACE_BYTES
 
 EXL2 = ["--format", "exl2"]
 GPTQ8 = ["--format", "gptq", "--bits", "8"]
@@ -37,13 +38,18 @@ def test_qwen2_vl_in_eight_bits(settings, load, two_gpus, tmp_path, monkeypatch,
     assert "FP16" not in caplog.text and "by layer" not in caplog.text
 
 
-def test_each_axis_of_mrope_is_right_and_the_tower_is_on_a_gpu(load, tmp_path, monkeypatch, caplog):
+def test_each_axis_of_mrope_is_right_and_the_tower_is_on_a_gpu(
+    load, devices, tmp_path, monkeypatch, caplog
+):
     expected = Reference(tmp_path, "qwen2_vl", SHARP)
     with load(tmp_path) as model:
         (share,) = model.info.gpu_plan
-        before = allocated()[share.device]
+        # Pretend devices have no cuBLAS, and so get no room for it.
+        planned = share.vision_bytes - (0 if devices == "real" else TOWER_WORKSPACE_BYTES)
+        model.generate([5, 6], max_tokens=2)  # the engine's thread takes a workspace of its own
+        before = torch.cuda.memory_allocated(share.device)
         expected.check(model, monkeypatch, tolerance=0.02)
-        assert 0 < allocated()[share.device] - before < share.vision_bytes
+        assert 0 < torch.cuda.memory_allocated(share.device) - before < planned
     assert "on the CPU" not in caplog.text
 
 
