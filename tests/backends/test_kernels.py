@@ -89,6 +89,36 @@ def test_zero_points_are_dropped_only_if_all_are_in_the_middle(runtime):
     assert relative_error(multiply(runtime, stated, rows), rows @ stated.decode().T) < 1e-5
 
 
+def with_scale_codes(rng, weight):
+    """Returns a weight with scales as EXL2 holds them, and the same with each scale written out."""
+    groups = len(weight.group_bits)
+    # Every finite float16 may occur, subnormal ones too.
+    tables = rng.integers(0, 0x7C00, (groups, 16), np.uint16).view(np.float16)
+    codes = rng.integers(0, 16, (groups, weight.outputs), np.uint8)
+    written_out = tables[np.arange(groups)[:, None], codes]
+    coded = dataclasses.replace(weight, scales=tables, scale_codes=codes)
+    return coded, dataclasses.replace(weight, scales=written_out)
+
+
+def test_scale_codes_give_the_bits_that_their_scales_do(runtime):
+    rng = np.random.default_rng(0)
+    for _ in range(40):
+        sizes = rng.choice([16, 32, 64, 128, 300], rng.integers(1, 20))
+        groups = [(int(rng.choice(WIDTHS)), int(size)) for size in sizes]
+        weight, matrix = weight_of(rng, groups, int(rng.integers(1, 70)), symmetric=True)
+        coded, written_out = with_scale_codes(rng, weight)
+        rows = rng.normal(size=(rng.choice([1, 3, 8, 33]), len(matrix)))
+        rows[0, rng.integers(len(matrix))] = 1000  # this gets a second pass
+        assert np.array_equal(multiply(runtime, coded, rows), multiply(runtime, written_out, rows))
+
+
+def test_scale_codes_take_four_bits_each_as_in_the_file(runtime):
+    rng = np.random.default_rng(0)
+    weight, _ = weight_of(rng, [(2, 32)] * 16, 64, symmetric=True)
+    coded, _ = with_scale_codes(rng, weight)
+    assert pack(runtime, coded).nbytes == weight.words.nbytes + 16 * 64 // 2
+
+
 @pytest.mark.parametrize("bits", WIDTHS)
 @pytest.mark.parametrize("fill", [0, -1, None])
 def test_extreme_values_do_not_overflow(runtime, bits, fill):
@@ -307,6 +337,14 @@ def test_the_extension_checks_a_matrix(field, value):
     damaged[0] = value
     with pytest.raises(ValueError):
         pack(PORTABLE, dataclasses.replace(weight, **{field: damaged}))
+
+
+@pytest.mark.parametrize("field", ["scales", "scale_codes"])
+def test_the_extension_checks_the_shapes_of_scale_codes(field):
+    rng = np.random.default_rng(0)
+    coded, _ = with_scale_codes(rng, weight_of(rng, [(4, 64)], 24, symmetric=True)[0])
+    with pytest.raises(ValueError, match=r"must be \[groups, columns"):
+        pack(PORTABLE, dataclasses.replace(coded, **{field: getattr(coded, field)[:, 1:]}))
 
 
 @pytest.mark.parametrize(

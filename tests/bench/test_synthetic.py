@@ -49,7 +49,7 @@ def test_every_width_is_held_at_its_own_size(bits, tmp_path):
     write_random_model(tmp_path, SHAPES["tiny"], "exl2", bits, 32)
     on_disk = sum(one.nbytes for one in Checkpoint(tmp_path).weights.linears.values())
     with exlkit.load(tmp_path) as model:
-        assert model.status.weight_bytes < 1.2 * on_disk
+        assert model.status.weight_bytes < 1.02 * on_disk
 
 
 @pytest.mark.parametrize("family", VERIFIED_FAMILIES, ids=lambda family: family.model_type)

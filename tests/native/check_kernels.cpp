@@ -68,7 +68,7 @@ void compare(Runtime& tested, Runtime& reference, const Pack& pack, const Values
 }
 
 // Trials take turns at random codes, all-zero codes and all-one codes, the last two with
-// activations at the ends of their range.
+// activations at the ends of their range. They also take turns at the three kinds of header.
 void check_quantized(Runtime& tested, Runtime& reference, int trial) {
     std::mt19937 random(trial);
     const int widths[] = {2, 3, 4, 5, 6, 8}, lengths[] = {1, 31, 32, 64, 128, 200};
@@ -93,10 +93,20 @@ void check_quantized(Runtime& tested, Runtime& reference, int trial) {
     std::vector<int32_t> inputs(positions);
     std::iota(inputs.begin(), inputs.end(), 0);
     std::shuffle(inputs.begin(), inputs.end(), random);
-    const QuantizedSource source{word_rows,      columns,       groups,
-                                 positions,      columns,       words.data(),
-                                 offsets.data(), inputs.data(), bits.data(),
-                                 sizes.data(),   scales.data(), trial % 2 ? zeros.data() : nullptr};
+    QuantizedSource source{word_rows,     columns,        groups,        positions,   columns,
+                           words.data(),  offsets.data(), inputs.data(), bits.data(), sizes.data(),
+                           scales.data(), nullptr,        nullptr};
+    std::vector<uint8_t> scale_codes(groups * columns);
+    for (uint8_t& code : scale_codes) code = uint8_t(random() % ScaleTable::kSize);
+    std::vector<Half> scale_tables;
+    for (const float scale : normal(random, groups * ScaleTable::kSize, 0.02f))
+        scale_tables.push_back(to_half(scale));
+    if (trial % 2 == 1) {
+        source.zeros = zeros.data();
+    } else if (trial % 4 == 2) {
+        source.scales = scale_tables.data();
+        source.scale_codes = scale_codes.data();
+    }
 
     Values input = normal(random, positions * (1 + random() % 40));
     if (extreme) std::fill(input.begin(), input.end(), trial % 4 < 2 ? 1.0f : -1.0f);

@@ -16,6 +16,7 @@ _QuantizedFields: TypeAlias = tuple[
     NDArray[np.int32],  # group_sizes
     NDArray[np.uint16],  # scales, as float16 bits
     NDArray[np.uint8] | None,  # zeros
+    NDArray[np.uint8] | None,  # scale_codes
     int,  # outputs
     NDArray[np.float32] | None,  # bias
 ]

@@ -39,6 +39,7 @@ def pack_in_turn(
             weight.group_sizes,
             weight.scales.view(np.uint16),
             None if _is_symmetric(weight) else weight.zeros,
+            weight.scale_codes,
             weight.outputs,
             bias,
         )

@@ -95,15 +95,16 @@ def source_of(weight: QuantizedWeight) -> Source:
             codes |= words[(rows + 1).clamp(max=len(words) - 1)] << own_bits
         return codes & ((1 << bits) - 1)
 
+    scales = weight.column_scales()
     zeros = weight.zeros
     if zeros is None:
-        zeros = np.full(weight.scales.shape, 1 << (bits - 1), np.uint8)
+        zeros = np.full(scales.shape, 1 << (bits - 1), np.uint8)
     is_ready = bits == 4 and zeros.all() and (np.diff(weight.offsets) == 4).all()
     return Source(
         bits=bits,
         inputs=weight.inputs,
         group_sizes=weight.group_sizes,
-        scales=weight.scales,
+        scales=scales,
         zeros=zeros,
         unpack=unpack,
         ready_words=weight.words if is_ready else None,

@@ -43,8 +43,6 @@ def read(linear: StoredLinear) -> QuantizedWeight:
     tensors, module = linear.tensors, linear.module
     group_bits, group_sizes = read_groups(tensors, module)
     widths = np.repeat(group_bits, group_sizes).astype(np.int64)
-    steps = scale_steps(tensors.read(f"{module}.q_scale_max"))
-    scale_codes = unpack_rows(tensors.read_words(f"{module}.q_scale"), _SCALE_BITS)
     return QuantizedWeight(
         outputs=linear.outputs,
         words=tensors.read_words(f"{module}.q_weight"),
@@ -52,7 +50,8 @@ def read(linear: StoredLinear) -> QuantizedWeight:
         offsets=np.cumsum(widths) - widths,
         group_bits=group_bits,
         group_sizes=group_sizes,
-        scales=np.take_along_axis(steps, scale_codes, axis=1),
+        scales=scale_steps(tensors.read(f"{module}.q_scale_max")),
+        scale_codes=unpack_rows(tensors.read_words(f"{module}.q_scale"), _SCALE_BITS),
         zeros=None,
         half_precision=True,
     )

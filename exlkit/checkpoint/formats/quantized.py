@@ -1,5 +1,6 @@
 """The one description of a quantised linear that every format is read into, and bit packing."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,7 +22,8 @@ class QuantizedWeight:
     offsets: NDArray[np.int64]  # [positions]: the first bit of its code
     group_bits: NDArray[np.int32]  # [groups]
     group_sizes: NDArray[np.int32]  # [groups]
-    scales: NDArray[np.float16]  # [groups, columns]
+    scales: NDArray[np.float16]  # [groups, columns], or [groups, 16] if there are scale codes
+    scale_codes: NDArray[np.uint8] | None = None  # [groups, columns]: indices into `scales`
     zeros: NDArray[np.uint8] | None  # [groups, columns]; None is 2^(bits - 1) throughout
     half_precision: bool = False  # EXL2 defines its weights as rounded to float16
 
@@ -30,25 +32,34 @@ class QuantizedWeight:
         widths = np.repeat(self.group_bits, self.group_sizes)
         return read_fields(self.words, self.offsets, widths)
 
+    def column_scales(self) -> NDArray[np.float16]:
+        """Return the scales as [groups, columns], however they are held."""
+        if self.scale_codes is None:
+            return self.scales
+        return np.take_along_axis(self.scales, self.scale_codes, axis=1)
+
     def select(self, outputs: slice) -> "QuantizedWeight":
         """Return a copy that has only these outputs."""
-        words = np.ascontiguousarray(self.words[:, outputs])
-        zeros = None if self.zeros is None else np.ascontiguousarray(self.zeros[:, outputs])
-        scales = np.ascontiguousarray(self.scales[:, outputs])
-        return replace(self, outputs=words.shape[1], words=words, scales=scales, zeros=zeros)
+        return self._with_columns(lambda array: np.ascontiguousarray(array[:, outputs]))
 
     def permute_outputs(self, order: NDArray[np.int32]) -> "QuantizedWeight":
         """Return a copy that has all the outputs in this order, and no padding."""
-        words = self.words.take(order, axis=1)
-        zeros = None if self.zeros is None else self.zeros.take(order, axis=1)
-        return replace(self, words=words, scales=self.scales.take(order, axis=1), zeros=zeros)
+        return self._with_columns(lambda array: array.take(order, axis=1))
+
+    def _with_columns(self, pick: Callable[[NDArray[Any]], NDArray[Any]]) -> "QuantizedWeight":
+        words = pick(self.words)
+        zeros = None if self.zeros is None else pick(self.zeros)
+        picked = replace(self, outputs=words.shape[1], words=words, zeros=zeros)
+        if self.scale_codes is None:
+            return replace(picked, scales=pick(self.scales))
+        return replace(picked, scale_codes=pick(self.scale_codes))
 
     def decode(self) -> NDArray[np.float32]:
         """Return the float matrix that this stands for, as [outputs, inputs]."""
         zeros = (1 << (self.group_bits - 1))[:, None] if self.zeros is None else self.zeros
         stored = self.codes().astype(np.float32)
         stored -= np.repeat(zeros.astype(np.float32), self.group_sizes, axis=0)
-        stored *= np.repeat(self.scales.astype(np.float32), self.group_sizes, axis=0)
+        stored *= np.repeat(self.column_scales().astype(np.float32), self.group_sizes, axis=0)
         weight = np.empty((self.outputs, len(self.inputs)), np.float32)
         weight[:, self.inputs] = stored[:, : self.outputs].T
         return weight.astype(np.float16).astype(np.float32) if self.half_precision else weight

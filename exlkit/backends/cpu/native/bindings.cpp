@@ -19,10 +19,11 @@ namespace {
 template <class T>
 using Array = py::array_t<T, py::array::c_style>;
 using Bias = std::optional<Array<float>>;
+using OptionalBytes = std::optional<Array<uint8_t>>;
 using MlpTuple = std::tuple<SharedMatrix, SharedMatrix, SharedMatrix, Activation>;
 using QuantizedTuple =
     std::tuple<Array<uint32_t>, Array<int64_t>, Array<int32_t>, Array<int32_t>, Array<int32_t>,
-               Array<uint16_t>, std::optional<Array<uint8_t>>, int, Bias>;
+               Array<uint16_t>, OptionalBytes, OptionalBytes, int, Bias>;
 using SpanTuple = std::tuple<int, int, int, std::vector<int>, int>;
 
 // Runs the body without the GIL, and as the runtime's only user.
@@ -53,8 +54,8 @@ std::shared_ptr<Matrix> with_bias(Matrix matrix, const Bias& bias) {
 }
 
 QuantizedSource source_of(const QuantizedTuple& weight) {
-    const auto& [words, offsets, inputs, group_bits, group_sizes, scales, zeros, outputs, bias] =
-        weight;
+    const auto& [words, offsets, inputs, group_bits, group_sizes, scales, zeros, scale_codes,
+                 outputs, bias] = weight;
     const QuantizedSource source{extent(words, 2, 0),
                                  extent(words, 2, 1),
                                  extent(group_bits, 1, 0),
@@ -66,10 +67,14 @@ QuantizedSource source_of(const QuantizedTuple& weight) {
                                  group_bits.data(),
                                  group_sizes.data(),
                                  reinterpret_cast<const Half*>(scales.data()),
-                                 zeros ? zeros->data() : nullptr};
+                                 zeros ? zeros->data() : nullptr,
+                                 scale_codes ? scale_codes->data() : nullptr};
     require(extent(offsets, 1, 0) == source.positions, "offsets and inputs differ in length");
     require(extent(group_sizes, 1, 0) == source.groups, "group bits and sizes differ in length");
-    require(has_shape(scales, source.groups, source.columns), "scales must be [groups, columns]");
+    require(has_shape(scales, source.groups, scale_codes ? ScaleTable::kSize : source.columns),
+            "scales must be [groups, columns], or [groups, 16] with scale codes");
+    require(!scale_codes || has_shape(*scale_codes, source.groups, source.columns),
+            "scale codes must be [groups, columns]");
     require(!zeros || has_shape(*zeros, source.groups, source.columns),
             "zeros must be [groups, columns]");
     return source;

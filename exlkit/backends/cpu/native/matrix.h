@@ -4,15 +4,18 @@
 // L = 8 or 16 outputs, depending on the instruction set.
 //
 //   float strip     [input][2 L outputs], in the checkpoint's own type
-//   quantised half  for each group: a header, then its blocks of 32 inputs
-//   header          L float16 scales, then L byte zero points unless the matrix is symmetric
+//   quantised half  for each group, a header and its blocks of 32 inputs
+//   header          the group's scales for L outputs, and any zero points; see HeaderKind
 //   block           [`bits` planes][L outputs][4 bytes], as planes.h describes
 //
 // Some processors read memory much faster from several places at once. The first halves of all
 // quantised strips are therefore stored together, and the second halves in the same way after them.
-// Each of the two is one or more banks, to which the blocks are dealt in turn. A header goes with
-// its group's first block. A bank holds its share of the first strip, then of the second, and so
-// on. Going through the strips in order thus reads all banks side by side, and each sequentially.
+// Each of the two is one or more banks, to which the blocks are dealt in turn. A bank holds its
+// share of the first strip, then of the second, and so on. Going through the strips in order thus
+// reads all banks side by side, and each sequentially.
+//
+// Headers are dealt out in sets that are as long as whole planes, so that no plane lies across two
+// cache lines. A set comes before the blocks of its groups.
 //
 // An MLP's up and gate matrices share their banks, which hold a strip of each in turn. Their
 // product is then one sequential read too.
@@ -35,6 +38,20 @@ constexpr int kMaxSegmentBlocks = 4;
 constexpr int kBatchRows = 32;
 
 enum class Storage { kFloat, kHalf, kBFloat, kQuantized };
+
+// What a header holds for its L outputs. A matrix without zero points is called symmetric.
+enum class HeaderKind {
+    kScales,          // L float16 scales
+    kScalesAndZeros,  // the same, and then L bytes of zero points
+    kScaleCodes,      // L / 2 bytes, whose low nibbles and then high nibbles index a ScaleTable
+};
+
+// The float16 scales from which an EXL2 group's outputs choose. Their two bytes are kept apart, so
+// that a byte shuffle can look each up.
+struct ScaleTable {
+    static constexpr int kSize = 16;
+    uint8_t low_bytes[kSize], high_bytes[kSize];
+};
 
 // The zero point of every group of a symmetric matrix.
 constexpr int middle_code(int bits) { return 1 << (bits - 1); }
@@ -65,6 +82,7 @@ struct Place {
 struct Segment {
     int bits, blocks;
     Place header;
+    ScaleTable scale_table;  // only for headers of scale codes
 };
 
 // Consecutive segments of one width, which are all single blocks or all longer.
@@ -89,7 +107,7 @@ struct Matrix {
     std::vector<float> bias;             // padded to whole strips, or empty
     std::vector<LowRankUpdate> updates;  // by adapter; null matrices where it changes nothing
 
-    bool symmetric = true;
+    HeaderKind header_kind = HeaderKind::kScales;
     int banks_per_half = 0;    // not counting empty ones
     size_t half_distance = 0;  // in bytes, from the first half of a strip to the second
     std::shared_ptr<const InputLayout> layout;
@@ -100,8 +118,11 @@ struct Matrix {
     int strips() const { return ceil_div(outputs, strip_width); }
     uint8_t* float_strip(int index) const { return data.get() + index * strip_bytes; }
     int half_width() const { return strip_width / 2; }
-    int header_bytes() const { return half_width() * (symmetric ? 2 : 3); }
     int plane_bytes() const { return 4 * half_width(); }
+    int header_bytes() const {
+        if (header_kind == HeaderKind::kScaleCodes) return half_width() / 2;
+        return half_width() * (header_kind == HeaderKind::kScales ? 2 : 3);
+    }
 };
 
 constexpr int kMaxMultiple = 512;

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "outline.h"
 #include "planes.h"
 #include "require.h"
 
@@ -13,9 +14,6 @@ constexpr int kMaxWidth = 1 << 22;
 // runs.
 constexpr int kColumns = 16;
 constexpr int kColumnsPerTask = 256;
-// Sizes are often multiples of 4 KiB. Without a gap, all banks would be read in the same cache
-// sets.
-constexpr size_t kBankGap = 17 * kCacheLine;
 
 Matrix sized(const Runtime& runtime, Storage storage, int outputs, int inputs) {
     require(outputs > 0 && outputs <= kMaxWidth && inputs > 0 && inputs <= kMaxWidth,
@@ -26,112 +24,6 @@ Matrix sized(const Runtime& runtime, Storage storage, int outputs, int inputs) {
     matrix.inputs = inputs;
     matrix.strip_width = runtime.kernels.strip_width;
     return matrix;
-}
-
-bool can_share_run(const Segment& a, const Segment& b) {
-    return a.bits == b.bits && (a.blocks == 1) == (b.blocks == 1);
-}
-
-// Adds a group's segments to the end of each strip. They have no places yet.
-void append_group(Matrix& matrix, InputLayout& layout, int bits, int blocks) {
-    for (int left = blocks; left > 0; left -= kMaxSegmentBlocks) {
-        const Segment segment{bits, std::min(left, kMaxSegmentBlocks), {}};
-        const int index = int(matrix.segments.size());
-        const int first_block = index == 0 ? 0 : layout.blocks();
-        if (index == 0 || !can_share_run(matrix.segments.back(), segment)) {
-            matrix.runs.push_back({bits, index, index, first_block});
-        }
-        ++matrix.runs.back().end_segment;
-        matrix.segments.push_back(segment);
-        layout.segment_ends.push_back(first_block + segment.blocks);
-        layout.middle_codes.push_back(middle_code(bits));
-    }
-    for (size_t position = layout.sources.size(); position % kBlock != 0; ++position) {
-        layout.padding.push_back(int32_t(position));
-        layout.sources.push_back(0);
-    }
-}
-
-bool is_in_order(const InputLayout& layout) {
-    for (size_t i = 0; i < layout.sources.size(); ++i) {
-        if (layout.sources[i] != int32_t(i)) return false;
-    }
-    return layout.padding.empty();
-}
-
-// A quantised matrix that has its segments, and is still to be placed and filled.
-struct Outline {
-    Matrix matrix;
-    InputLayout layout;
-    std::vector<int> segment_groups;
-    std::vector<int64_t> offsets;  // of each position's code in the source, or -1 for padding
-
-    bool opens_group(size_t segment) const {
-        return segment == 0 || segment_groups[segment] != segment_groups[segment - 1];
-    }
-};
-
-// A header or a block of one half of a strip.
-struct Piece {
-    Place* place;
-    int bytes;
-};
-using Bank = std::vector<Piece>;
-
-// Deals the blocks out to the banks. A group's header stands just before its first block.
-void deal(Outline& outline, std::vector<Bank>& banks) {
-    Matrix& matrix = outline.matrix;
-    matrix.blocks.resize(matrix.layout->blocks());
-    matrix.banks_per_half = int(std::min(banks.size(), matrix.blocks.size()));
-    int block = 0;
-    const auto add = [&](Place& place, int bytes) {
-        banks[block % banks.size()].push_back({&place, bytes});
-        matrix.strip_bytes += 2 * bytes;
-    };
-    for (size_t index = 0; index < matrix.segments.size(); ++index) {
-        Segment& segment = matrix.segments[index];
-        if (outline.opens_group(index)) add(segment.header, matrix.header_bytes());
-        for (const int end = block + segment.blocks; block < end; ++block)
-            add(matrix.blocks[block], segment.bits * matrix.plane_bytes());
-    }
-}
-
-// Gives each piece its place, and returns the size of all the banks of one half.
-size_t place_pieces(const std::vector<Bank>& banks, int strips) {
-    size_t end = 0;
-    for (const Bank& bank : banks) {
-        size_t stride = 0;
-        for (const Piece& piece : bank) stride += piece.bytes;
-        size_t offset = end + kBankGap;
-        end = offset + stride * strips;
-        // This is one half, so any two matrices within the stated limit fit.
-        require(end <= UINT32_MAX, "a quantised matrix must be smaller than 4 GiB");
-        for (const Piece& piece : bank) {
-            *piece.place = {uint32_t(offset), uint32_t(stride)};
-            offset += piece.bytes;
-        }
-    }
-    return end;
-}
-
-// Gives these matrices one piece of memory, whose banks hold a strip of each in turn.
-void allocate_strips(Runtime& runtime, std::vector<Outline>& outlines) {
-    std::vector<Bank> banks(runtime.kernels.banks());
-    for (Outline& outline : outlines) {
-        if (is_in_order(outline.layout)) outline.layout.sources = {};
-        outline.matrix.layout = runtime.share_layout(std::move(outline.layout));
-        deal(outline, banks);
-    }
-    const size_t half_distance = place_pieces(banks, outlines[0].matrix.strips());
-    const Memory data = runtime.arena.take(2 * half_distance);
-    for (Outline& outline : outlines) {
-        outline.matrix.data = data;
-        outline.matrix.half_distance = half_distance;
-        std::vector<Segment>& segments = outline.matrix.segments;
-        for (size_t index = 0; index < segments.size(); ++index) {
-            if (!outline.opens_group(index)) segments[index].header = segments[index - 1].header;
-        }
-    }
 }
 
 // The start of a header or a block, in the half of a strip that holds this output.
@@ -197,6 +89,28 @@ void pack_block(const QuantizedSource& source, const int64_t* offsets, int bits,
     }
 }
 
+// Fills a group's header for the half of a strip that starts at this column.
+void pack_header(const QuantizedSource& source, int group, int column, const Matrix& matrix,
+                 uint8_t* header) {
+    const size_t first = size_t(group) * source.columns + column;
+    const int count = std::min(matrix.half_width(), matrix.outputs - column);
+    if (source.scale_codes) {
+        const int bytes = matrix.header_bytes();
+        for (int n = 0; n < count; ++n) {
+            const int code = source.scale_codes[first + n] % ScaleTable::kSize;
+            if (n < bytes) {
+                header[n] = uint8_t(code);
+            } else {
+                header[n - bytes] |= code << 4;
+            }
+        }
+    } else {
+        std::memcpy(header, source.scales + first, count * sizeof(Half));
+        uint8_t* zeros = header + matrix.half_width() * sizeof(Half);
+        if (source.zeros) std::memcpy(zeros, source.zeros + first, count);
+    }
+}
+
 // Packs a segment and its header for up to kColumns outputs.
 void pack_segment(const QuantizedSource& source, const int64_t* offsets, int group,
                   const Segment& segment, int first_block, int column, const Matrix& matrix) {
@@ -205,14 +119,8 @@ void pack_segment(const QuantizedSource& source, const int64_t* offsets, int gro
         pack_block(source, offsets + block * kBlock, segment.bits, column, columns, matrix,
                    matrix.blocks[block]);
     }
-    for (int n = 0; n < columns; n += matrix.half_width()) {
-        uint8_t* scales = locate(matrix, segment.header, column + n);
-        uint8_t* zeros = scales + matrix.half_width() * sizeof(Half);
-        const size_t first = size_t(group) * source.columns + column + n;
-        const int count = std::min(matrix.half_width(), columns - n);
-        std::memcpy(scales, source.scales + first, count * sizeof(Half));
-        if (source.zeros) std::memcpy(zeros, source.zeros + first, count);
-    }
+    for (int first = column; first < column + columns; first += matrix.half_width())
+        pack_header(source, group, first, matrix, locate(matrix, segment.header, first));
 }
 
 template <class Body>
@@ -224,7 +132,8 @@ void with_values(const FloatSource& source, const Body& body) {
 
 // Rounds up to 32 weights of one output to a symmetric group of 8-bit codes.
 template <class T>
-void round_group(const T* values, int count, int lane, const Matrix& matrix, uint8_t* group) {
+void round_group(const T* values, int count, int output, int group, const Matrix& matrix) {
+    const int lane = output % matrix.half_width();
     float widened[kBlock] = {};
     for (int i = 0; i < count; ++i) widened[i] = to_float(values[i]);
     int32_t peak = 0;  // as bits, under which NaN is the largest and so reaches the scale
@@ -233,23 +142,41 @@ void round_group(const T* values, int count, int lane, const Matrix& matrix, uin
     Half scale = to_half(reinterpret<float>(peak) / 127);
     // Rounded up, so that no code passes 127.
     if (to_float(scale) * 127 < reinterpret<float>(peak)) ++scale.bits;
-    std::memcpy(group + lane * sizeof scale, &scale, sizeof scale);
+    uint8_t* header = locate(matrix, matrix.segments[group].header, output);
+    std::memcpy(header + lane * sizeof scale, &scale, sizeof scale);
     uint8_t codes[kBlock];
     std::memset(codes, 128, kBlock);
     if (peak != 0 && std::isfinite(to_float(scale))) {
         const float inverse = 1 / to_float(scale);
         for (int i = 0; i < kBlock; ++i) codes[i] = uint8_t(128 + nearest(widened[i] * inverse));
     }
-    uint8_t* target = group + matrix.header_bytes() + 4 * lane;
+    uint8_t* target = locate(matrix, matrix.blocks[group], output) + 4 * lane;
     for (int plane = 0; plane < 8; ++plane)
         std::memcpy(target + plane * matrix.plane_bytes(), codes + 4 * plane, 4);
+}
+
+HeaderKind header_kind_of(const QuantizedSource& source) {
+    require(!source.scale_codes || !source.zeros, "scale codes cannot go with zero points");
+    if (source.scale_codes) return HeaderKind::kScaleCodes;
+    return source.zeros ? HeaderKind::kScalesAndZeros : HeaderKind::kScales;
+}
+
+ScaleTable scale_table_of(const QuantizedSource& source, int group) {
+    ScaleTable table = {};
+    if (!source.scale_codes) return table;
+    for (int code = 0; code < ScaleTable::kSize; ++code) {
+        const Half scale = source.scales[size_t(group) * ScaleTable::kSize + code];
+        table.low_bytes[code] = uint8_t(scale.bits);
+        table.high_bytes[code] = uint8_t(scale.bits >> 8);
+    }
+    return table;
 }
 
 Outline outline_of(const Runtime& runtime, const QuantizedSource& source) {
     Outline outline;
     outline.matrix = sized(runtime, Storage::kQuantized, source.outputs, source.positions);
     require(source.outputs <= source.columns, "there are fewer columns than outputs");
-    outline.matrix.symmetric = !source.zeros;
+    outline.matrix.header_kind = header_kind_of(source);
     int position = 0;
     for (int group = 0; group < source.groups; ++group) {
         const int bits = source.group_bits[group], size = source.group_sizes[group];
@@ -265,9 +192,8 @@ Outline outline_of(const Runtime& runtime, const QuantizedSource& source) {
             outline.offsets.push_back(offset);
             outline.layout.sources.push_back(input);
         }
-        append_group(outline.matrix, outline.layout, bits, ceil_div(size, kBlock));
+        outline.append_group(bits, ceil_div(size, kBlock), scale_table_of(source, group));
         outline.offsets.resize(outline.layout.sources.size(), -1);
-        outline.segment_groups.resize(outline.matrix.segments.size(), group);
     }
     require(position == source.positions, "the groups must add up to the inputs");
     return outline;
@@ -340,8 +266,7 @@ Matrix pack_floats_as_int8(Runtime& runtime, const FloatSource& source) {
         const int end = std::min((block + 1) * kBlock, source.inputs);
         for (int input = block * kBlock; input < end; ++input)
             outline.layout.sources.push_back(input);
-        append_group(outline.matrix, outline.layout, 8, 1);
-        outline.segment_groups.push_back(block);
+        outline.append_group(8, 1);
     }
     allocate_strips(runtime, outlines);
     Matrix matrix = std::move(outline.matrix);
@@ -351,11 +276,9 @@ Matrix pack_floats_as_int8(Runtime& runtime, const FloatSource& source) {
             const int end = std::min((strip + 1) * width, source.outputs);
             for (int output = strip * width; output < end; ++output) {
                 const auto* row = values + size_t(output) * source.inputs;
-                const int lane = output % matrix.half_width();
                 for (int block = 0; block < blocks; ++block) {
-                    round_group(row + block * kBlock,
-                                std::min(kBlock, source.inputs - block * kBlock), lane, matrix,
-                                locate(matrix, matrix.segments[block].header, output));
+                    const int count = std::min(kBlock, source.inputs - block * kBlock);
+                    round_group(row + block * kBlock, count, output, block, matrix);
                 }
             }
         });

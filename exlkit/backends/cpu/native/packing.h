@@ -15,8 +15,9 @@ struct QuantizedSource {
     const int32_t* inputs;       // [positions]
     const int32_t* group_bits;   // [groups]
     const int32_t* group_sizes;  // [groups]
-    const Half* scales;          // [groups][columns]
+    const Half* scales;          // [groups][columns], or [groups][16] if there are scale codes
     const uint8_t* zeros;        // [groups][columns], or null for 2^(bits - 1) throughout
+    const uint8_t* scale_codes;  // [groups][columns]: indices into a group's scales, or null
 };
 
 struct FloatSource {

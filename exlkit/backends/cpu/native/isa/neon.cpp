@@ -59,9 +59,11 @@ EXLKIT_INLINE uint16x8_t load_128(const void* from) {
     return vreinterpretq_u16_u8(vld1q_u8(static_cast<const uint8_t*>(from)));
 }
 EXLKIT_INLINE Floats load(const float* from) { return {vld1q_f32(from), vld1q_f32(from + 4)}; }
+EXLKIT_INLINE Floats to_floats(float16x8_t x) {
+    return {vcvt_f32_f16(vget_low_f16(x)), vcvt_high_f32_f16(x)};
+}
 EXLKIT_INLINE Floats load(const Half* from) {
-    const float16x8_t halves = vreinterpretq_f16_u16(load_128(from));
-    return {vcvt_f32_f16(vget_low_f16(halves)), vcvt_high_f32_f16(halves)};
+    return to_floats(vreinterpretq_f16_u16(load_128(from)));
 }
 EXLKIT_INLINE Floats load(const BFloat* from) {
     const uint16x8_t bits = load_128(from);
@@ -133,6 +135,22 @@ template <int Level = 1>
 EXLKIT_INLINE void prefetch(const void* base, ptrdiff_t ahead) {
     const uintptr_t address = reinterpret_cast<uintptr_t>(base) + ahead;
     __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 4 - Level);
+}
+
+EXLKIT_INLINE void look_up_scales(const ScaleTable& table, const uint8_t* first,
+                                  const uint8_t* second, Floats (&scales)[2]) {
+    uint32_t words[2];
+    std::memcpy(&words[0], first, sizeof(uint32_t));
+    std::memcpy(&words[1], second, sizeof(uint32_t));
+    // Each header is taken twice, for its low nibbles and for its high ones.
+    constexpr int32_t kShifts[4] = {0, -4, 0, -4};
+    const uint32x4_t headers = vcombine_u32(vdup_n_u32(words[0]), vdup_n_u32(words[1]));
+    const uint32x4_t shifted = vshlq_u32(headers, vld1q_s32(kShifts));
+    const uint8x16_t codes = vandq_u8(vreinterpretq_u8_u32(shifted), vdupq_n_u8(15));
+    const uint8x16_t low = vqtbl1q_u8(vld1q_u8(table.low_bytes), codes);
+    const uint8x16_t high = vqtbl1q_u8(vld1q_u8(table.high_bytes), codes);
+    scales[0] = to_floats(vreinterpretq_f16_u8(vzip1q_u8(low, high)));
+    scales[1] = to_floats(vreinterpretq_f16_u8(vzip2q_u8(low, high)));
 }
 
 EXLKIT_INLINE Bytes load_bytes(const uint8_t* from) {

@@ -118,6 +118,20 @@ EXLKIT_INLINE float sum_lanes(Floats x) {
 
 EXLKIT_INLINE float max_lane(Floats x) { return *std::max_element(x.lane, x.lane + kLanes); }
 
+// Gives the scales of both halves of a strip, from their headers of scale codes.
+EXLKIT_INLINE void look_up_scales(const ScaleTable& table, const uint8_t* first,
+                                  const uint8_t* second, Floats (&scales)[2]) {
+    constexpr int kBytes = kLanes / 2;
+    Half found[2 * kLanes];
+    for (int i = 0; i < 2 * kLanes; ++i) {
+        const int byte = (i < kLanes ? first : second)[i % kBytes];
+        const int code = i % kLanes < kBytes ? byte & 15 : byte >> 4;
+        found[i].bits = uint16_t(table.high_bytes[code] << 8 | table.low_bytes[code]);
+    }
+    scales[0] = load(found);
+    scales[1] = load(found + kLanes);
+}
+
 // A hint to fetch a line into the cache of this level. The address may lie outside any allocation.
 template <int Level = 1>
 EXLKIT_INLINE void prefetch(const void*, ptrdiff_t) {}

@@ -117,8 +117,9 @@ EXLKIT_INLINE void prefetch(const void* base, ptrdiff_t ahead) {
 #endif
 }
 
-EXLKIT_INLINE int32_t read_word(const void* from) {
-    int32_t word;
+template <class Word = int32_t>
+EXLKIT_INLINE Word read_word(const void* from) {
+    Word word;
     std::memcpy(&word, from, sizeof word);
     return word;
 }

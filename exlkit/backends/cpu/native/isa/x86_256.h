@@ -88,6 +88,19 @@ EXLKIT_INLINE float max_lane(Floats x) {
     return _mm_cvtss_f32(_mm_max_ss(part, _mm_movehdup_ps(part)));
 }
 
+EXLKIT_INLINE void look_up_scales(const ScaleTable& table, const uint8_t* first,
+                                  const uint8_t* second, Floats (&scales)[2]) {
+    // Each header is taken twice, for its low nibbles and for its high ones.
+    const __m128i headers = _mm_blend_epi32(_mm_set1_epi32(read_word(first)),
+                                            _mm_set1_epi32(read_word(second)), 0b1100);
+    const __m128i shifted = _mm_srlv_epi32(headers, _mm_setr_epi32(0, 4, 0, 4));
+    const __m128i codes = _mm_and_si128(shifted, _mm_set1_epi8(15));
+    const __m128i low = _mm_shuffle_epi8(load_128(table.low_bytes), codes);
+    const __m128i high = _mm_shuffle_epi8(load_128(table.high_bytes), codes);
+    scales[0] = _mm256_cvtph_ps(_mm_unpacklo_epi8(low, high));
+    scales[1] = _mm256_cvtph_ps(_mm_unpackhi_epi8(low, high));
+}
+
 EXLKIT_INLINE Bytes load_bytes(const uint8_t* from) {
     return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
 }

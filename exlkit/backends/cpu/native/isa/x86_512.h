@@ -80,6 +80,22 @@ EXLKIT_INLINE uint32_t lanes_reaching(Floats x, Floats floor) {
 EXLKIT_INLINE float sum_lanes(Floats x) { return _mm512_reduce_add_ps(x); }
 EXLKIT_INLINE float max_lane(Floats x) { return _mm512_reduce_max_ps(x); }
 
+EXLKIT_INLINE void look_up_scales(const ScaleTable& table, const uint8_t* first,
+                                  const uint8_t* second, Floats (&scales)[2]) {
+    // Both 128-bit lanes take both headers, one for the low nibbles and one for the high ones.
+    const __m256i headers =
+        _mm256_blend_epi32(_mm256_set1_epi64x(read_word<int64_t>(first)),
+                           _mm256_set1_epi64x(read_word<int64_t>(second)), 0b11001100);
+    const __m256i shifted = _mm256_srlv_epi64(headers, _mm256_setr_epi64x(0, 0, 4, 4));
+    const __m256i codes = _mm256_and_si256(shifted, _mm256_set1_epi8(15));
+    const __m256i low_bytes = _mm256_broadcastsi128_si256(load_128(table.low_bytes));
+    const __m256i high_bytes = _mm256_broadcastsi128_si256(load_128(table.high_bytes));
+    const __m256i low = _mm256_shuffle_epi8(low_bytes, codes);
+    const __m256i high = _mm256_shuffle_epi8(high_bytes, codes);
+    scales[0] = _mm512_cvtph_ps(_mm256_unpacklo_epi8(low, high));
+    scales[1] = _mm512_cvtph_ps(_mm256_unpackhi_epi8(low, high));
+}
+
 EXLKIT_INLINE Bytes load_bytes(const uint8_t* from) { return _mm512_loadu_si512(from); }
 EXLKIT_INLINE Bytes splat_bytes(uint8_t x) { return _mm512_set1_epi8(char(x)); }
 EXLKIT_INLINE Bytes bit_xor(Bytes a, Bytes b) { return _mm512_xor_si512(a, b); }

@@ -96,7 +96,7 @@ struct Strip {
     const uint8_t* data;
     size_t half_distance;
     int index;
-    bool symmetric;
+    HeaderKind header_kind;
 
     EXLKIT_INLINE Halves at(Place place) const {
         const uint8_t* first = data + place.in_strip(index);
@@ -143,13 +143,19 @@ EXLKIT_INLINE Header read_header(const Strip& strip, const Segment& segment) {
     constexpr float kMiddle = middle_code(Bits);
     const Halves stored = strip.at(segment.header);
     Header header;
-    header.is_centered = strip.symmetric && kCodeBias<Bits> == 0;
+    if (strip.header_kind == HeaderKind::kScaleCodes) {
+        look_up_scales(segment.scale_table, stored[0], stored[1], header.scale);
+    } else {
+        header.scale[0] = load(reinterpret_cast<const Half*>(stored[0]));
+        header.scale[1] = load(reinterpret_cast<const Half*>(stored[1]));
+    }
+    const bool symmetric = strip.header_kind != HeaderKind::kScalesAndZeros;
+    header.is_centered = symmetric && kCodeBias<Bits> == 0;
     EXLKIT_UNROLL
     for (int half = 0; half < 2; ++half) {
         fetch_ahead_in_bank(stored[half]);
         const uint8_t* zeros = stored[half] + kLanes * sizeof(Half);
-        const Floats zero = strip.symmetric ? splat(kMiddle) : load(zeros);
-        header.scale[half] = load(reinterpret_cast<const Half*>(stored[half]));
+        const Floats zero = symmetric ? splat(kMiddle) : load(zeros);
         header.zero[half] = mul(subtract(zero, splat(kCodeBias<Bits>)), splat(1 / kMiddle));
     }
     return header;

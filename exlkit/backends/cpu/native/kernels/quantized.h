@@ -113,7 +113,7 @@ EXLKIT_INLINE void add_strip(const Matrix& matrix, int index, const ActivationBa
                              float* sums) {
     using WidestCodes = UnpackedCodes<DotsFor<8>::kDigits>;
     alignas(kCacheLine) Bytes unpacked[kMaxSegmentBlocks * WidestCodes::kVectors];
-    const Strip strip{matrix.data.get(), matrix.half_distance, index, matrix.symmetric};
+    const Strip strip{matrix.data.get(), matrix.half_distance, index, matrix.header_kind};
     const Segment* segments = matrix.segments.data();
     for (const SegmentRun& run : matrix.runs) {
         const StripRun part{strip, segments + run.first_segment, segments + run.end_segment,
