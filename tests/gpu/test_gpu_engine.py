@@ -187,6 +187,15 @@ def test_only_the_first_pass_claims_the_planned_memory_in_one_block(load, preten
     assert peaks[1] < share.total_bytes - (2 << 20) < peaks[0] <= share.total_bytes
 
 
+def test_a_second_model_is_not_given_the_first_one_s_working_memory(load, pretend):
+    with load(GPTQ, context=32768) as first:
+        (share,) = first.info.gpu_plan
+        with load(EXL2) as second:
+            assert second.info.gpu_plan[0].budget_bytes == share.budget_bytes - share.total_bytes
+    with load(EXL2) as alone:
+        assert alone.info.gpu_plan[0].budget_bytes == share.budget_bytes
+
+
 def test_running_out_of_memory_fails_the_request_and_not_the_model(load, capacity, pretend):
     with load(GPTQ) as model:
         capacity[0] = pretend.devices.allocated[0] + 4096

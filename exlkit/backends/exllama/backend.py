@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from exlkit.backends.exllama.cards import unusable_reason
-from exlkit.backends.exllama.devices import Gpu, working_on
+from exlkit.backends.exllama.devices import Gpu, spare_bytes, working_on
 from exlkit.backends.exllama.loader import WeightLoader
 from exlkit.backends.exllama.memory import CacheSize, Footprint
 from exlkit.backends.exllama.model import GpuModel
@@ -94,14 +94,14 @@ class ExllamaBackend:
             with suppress(Exception):  # the first error is the one to report
                 self._free()
             raise
-        # What the plan leaves for a pass on each GPU. It is claimed only when the first one runs,
-        # since a draft model's tensors would otherwise be cut from it as they load.
-        self._unclaimed: dict[Gpu, int] = {}
+        # Working memory is claimed only when the first pass runs, since a draft model's tensors
+        # would otherwise be cut from it as they load.
+        self._unclaimed = list(self._gpus)
         for share, gpu, before in zip(shares, self._gpus, held_before, strict=True):
             held = torch.cuda.memory_allocated(share.device) - before
             _log.info("%s; %s held now", share, size(held))
             planned = share.weight_bytes + share.cache_bytes + share.scratch_bytes
-            self._unclaimed[gpu] = planned - held
+            gpu.working_bytes = max(0, planned - held)
 
         notes = [torch.cuda.get_device_properties(index).name for index in self._indexes]
         notes.append(self._model.attention.name)
@@ -125,8 +125,7 @@ class ExllamaBackend:
 
     def _claim_working_memory(self) -> None:
         while self._unclaimed:
-            gpu, nbytes = self._unclaimed.popitem()
-            gpu.claim_working_memory(nbytes)
+            self._unclaimed.pop().claim_working_memory()
 
     def _free(self) -> None:
         with working_on(self._indexes):
@@ -176,12 +175,12 @@ def _budget(index: int, allowed: int | None) -> int:
             raise BackendError(f"{reason} Give it 0 in gpu_split.")
         _log.warning("%s It is skipped.", reason)
         return 0
-    free = max(0, torch.cuda.mem_get_info(index)[0] - RESERVE_BYTES)
+    free = max(0, spare_bytes(index) - RESERVE_BYTES)
     if allowed is None:
-        return int(free)
+        return free
     if allowed > free:
         _log.warning(
             "gpu_split allows %s on GPU %d, which has only %s to give.",
             *(size(allowed), index, size(free)),
         )
-    return int(min(allowed, free))
+    return min(allowed, free)

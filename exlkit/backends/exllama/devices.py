@@ -2,6 +2,7 @@
 
 import math
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
@@ -18,6 +19,7 @@ from exlkit.backends.exllama.memory import Scratch
 
 # All models share one stream on each GPU, and a graph captures all that is queued on it.
 _one_at_a_time = threading.RLock()
+_in_use: "weakref.WeakSet[Gpu]" = weakref.WeakSet()
 _ALLOCATION_STEP = 2 << 20  # torch rounds a large block up to this many bytes
 
 
@@ -40,6 +42,8 @@ class Gpu:
         # a model with many small experts. So all weights are cut from one allocation.
         self._unreserved = self.empty(weight_bytes, dtype=torch.uint8)
         self._native: list[tuple[Callable[[int], None], int, tuple[Any, ...]]] = []
+        self.working_bytes = 0  # what the plan leaves for a pass, once the model is loaded
+        _in_use.add(self)
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.half) -> Tensor:
         """Return a new tensor on this GPU."""
@@ -64,13 +68,13 @@ class Gpu:
         tensor = values if isinstance(values, Tensor) else torch.from_numpy(values)
         return self.reserve(*tensor.shape, dtype=tensor.dtype).copy_(tensor.contiguous())
 
-    def claim_working_memory(self, nbytes: int) -> None:
-        """Leave one free block of about this size in torch's cache, for passes to cut up.
+    def claim_working_memory(self) -> None:
+        """Leave the working memory in torch's cache as one free block, for passes to cut up.
 
         torch splits its blocks but never joins two. A tensor that grows from pass to pass would
         otherwise take a new block at each size, and the old ones would pile up far past the plan.
         """
-        block_bytes = max(0, nbytes - nbytes % _ALLOCATION_STEP)
+        block_bytes = self.working_bytes - self.working_bytes % _ALLOCATION_STEP
         with suppress(torch.cuda.OutOfMemoryError):  # a short pass may still fit
             self.empty(block_bytes, dtype=torch.uint8)
 
@@ -82,9 +86,20 @@ class Gpu:
 
     def free(self) -> None:
         """Free the native objects, which no garbage collector would."""
+        _in_use.discard(self)
         while self._native:
             free, handle, _ = self._native.pop()
             free(handle)
+
+
+def spare_bytes(index: int) -> int:
+    """Return what a GPU has free, less what the open models' passes will still need of it."""
+    with _one_at_a_time:
+        free = torch.cuda.mem_get_info(index)[0]
+        # Passes run one at a time, and take what torch has cached before they take more.
+        working = max((gpu.working_bytes for gpu in _in_use if gpu.index == index), default=0)
+        cached = torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
+    return int(free - max(0, working - cached))
 
 
 @cache
