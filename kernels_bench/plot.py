@@ -159,7 +159,10 @@ def _sides(
 ) -> dict[str, Mapping[str, Any]]:
     """Return the figures of a row, its old run and its peers, by the names of their curves."""
     name = row.get("model") or row.get("url") or ("exlkit" if unit_of(row) == "ts" else "")
-    sides = {f"{name} (old)": row["old"], f"{name} (new)": row} if "old" in row else {name: row}
+    sides = {f"{name} (old)": row["old"]} if "old" in row else {}
+    # A row that the old run lacks still belongs on the new run's curve.
+    is_compared = any("old" in other for other in rows)
+    sides[f"{name} (new)" if is_compared else name] = row
     if with_peers:
         for peer_name, figures in row.get("peers", {}).items():
             label = peer_name if _is_shared(peer_name, rows) else f"{name}: {peer_name}"

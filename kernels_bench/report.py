@@ -201,7 +201,10 @@ def _latency_cells(row: Mapping[str, Any]) -> Cells:
 
 
 def _mean_and_deviation(figures: Mapping[str, Any], unit: str) -> str:
-    return f"{figures[f'avg_{unit}']:.1f} ± {figures[f'stddev_{unit}']:.1f}"
+    mean = f"{figures[f'avg_{unit}']:.1f}"
+    if len(figures[f"samples_{unit}"]) == 1:  # one run says nothing about the spread
+        return mean
+    return f"{mean} ± {figures[f'stddev_{unit}']:.1f}"
 
 
 def _with_range(figures: Mapping[str, Any], key: str, form: str) -> str:

@@ -111,6 +111,7 @@ def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
         raise ExlkitError(
             f"{flag_of(next(iter(settings)))} does not go with --url. Give it to the server."
         )
+    _warn_of_unused(suite, settings, arguments)
 
     logging.getLogger("exlkit").setLevel(logging.WARNING)  # the report says what was loaded
     if suite.url:
@@ -121,6 +122,19 @@ def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
         return run_draft_suite(suite, settings, progress)
     with _unwinding_when_terminated():
         return run_model_suite(suite, settings, progress)
+
+
+def _warn_of_unused(suite: Suite, settings: dict[str, Any], arguments: argparse.Namespace) -> None:
+    """Warn of the unused keywords of `load` and typed lengths, which the suite cannot see."""
+    if suite.url or not (suite.kernels or suite.drafts):
+        return
+    mode = "kernels" if suite.kernels else "drafts"
+    lengths = ["n_prompt", "n_gen"] if suite.kernels else ["n_prompt"]
+    unused = [key for key in lengths if any(getattr(arguments, key) or ())]
+    if suite.kernels:
+        unused += settings
+    for key in unused:
+        _log.warning("%s has no effect with %s.", flag_of(key), flag_of(mode))
 
 
 @contextmanager

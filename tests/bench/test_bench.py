@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -266,6 +267,20 @@ def test_flags_that_have_no_effect_are_named():
     assert Suite(drafts=True, n_depth=[0], streams=[1, 4]).warnings() == [
         "--streams has no effect with --drafts."
     ]
+
+
+def test_lengths_and_load_flags_that_a_mode_ignores_are_named(capsys):
+    kernels = ["--kernels", "--shape", "tiny", "--bits", "4", "-n", "8", "--context", "64"]
+    drafts = ["--drafts", "-m", str(GPTQ), "-p", "8", "-n", "4", "--context", "512"]
+    for flags in (kernels, drafts):
+        assert main(["bench", *flags, "-r", "1"]) == 0
+    tables, warnings = capsys.readouterr()
+    assert re.findall(r"(\S+) has no effect with (\S+)\.", warnings) == [
+        ("--n-gen", "--kernels"),
+        ("--context", "--kernels"),
+        ("--n-prompt", "--drafts"),
+    ]
+    assert "free prose" in tables and "±" not in tables  # a single run has no deviation
 
 
 def test_kernels_take_a_width_without_a_shape():

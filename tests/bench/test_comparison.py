@@ -1,6 +1,7 @@
 """Comparing runs, and opening those that the first release stored."""
 
 import math
+import re
 
 import pytest
 from helpers import EXL2, ROOT, read_json, write_json
@@ -9,6 +10,7 @@ from exlkit.cli.bench import read_suite
 from exlkit.cli.main import main
 from kernels_bench import report
 from kernels_bench.comparison import add_comparison, welch_p_value
+from kernels_bench.plot import draw
 from kernels_bench.results import read_results, summarize
 from kernels_bench.suite import Suite
 
@@ -135,6 +137,14 @@ def test_a_suite_of_the_first_release_keeps_its_meaning():
 def test_damaged_results(changes, named, tmp_path, error_of):
     write_json(tmp_path / "new.json", read_json(RELEASED / "model.json") | changes)
     assert named in error_of("bench", "--compare", RELEASED / "model.json", tmp_path / "new.json")
+
+
+def test_a_row_that_is_only_in_the_new_run_stays_on_its_curve(tmp_path):
+    results = read_results(RELEASED / "model.json")
+    add_comparison(results, results | {"rows": results["rows"][1:]}, "old.json")
+    draw(results, tmp_path / "both.svg")
+    labels = re.findall(r"<!-- (exlkit.*) -->", (tmp_path / "both.svg").read_text())
+    assert labels and all("(old)" in label or "(new)" in label for label in labels)
 
 
 def test_two_files_take_no_flags_of_a_run(error_of):
