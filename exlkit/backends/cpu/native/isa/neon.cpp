@@ -11,14 +11,19 @@
 #include <sys/auxv.h>
 #endif
 
-#if !defined(__ARM_FEATURE_DOTPROD) && defined(__clang__)
+// GCC's dot products need Armv8.2, and it inlines the headers' functions only into a target that
+// has every feature of the build.
+#ifndef __ARM_FEATURE_DOTPROD
 #define EXLKIT_SWITCHED_TARGET
+#if defined(__clang__)
 EXLKIT_BEGIN_TARGET("dotprod")
-#elif !defined(__ARM_FEATURE_DOTPROD)
-#define EXLKIT_SWITCHED_TARGET
-// GCC inlines the headers' functions only if this has every feature of the build. Amazon Linux
-// builds with crypto, which no kernel uses.
+#elif defined(__ARM_FEATURE_COMPLEX) || defined(__ARM_FEATURE_FP16_VECTOR_ARITHMETIC)
+// Either feature shows that the build is for Armv8.2 or later already.
+EXLKIT_BEGIN_TARGET("+dotprod")
+#else
+// Amazon Linux builds with crypto, which no kernel uses.
 EXLKIT_BEGIN_TARGET("arch=armv8.2-a+crypto+dotprod")
+#endif
 #endif
 
 namespace exlkit {
