@@ -160,9 +160,12 @@ def wrong_calls(seed, runtimes):
         np.arange(inputs, dtype=np.int32)[::-1].copy(),
         np.full(2, bits, np.int32),
         np.array(sizes, np.int32),
-        np.full((2, outputs), 0x2E00, np.uint16),
-        np.ones((2, outputs), np.uint8),
     ]
+    ones = np.ones((2, outputs), np.uint8)
+    if rng.random() < 0.5:  # scales and zero points, as in GPTQ
+        arrays += [np.full((2, outputs), 0x2E00, np.uint16), ones, None]
+    else:  # tables of scales and the codes that index them, as in EXL2
+        arrays += [np.full((2, 16), 0x2E00, np.uint16), None, ones]
     tokens, start = rng.randint(1, 40), rng.randint(0, 80)
     rows = np.linspace(-9, 9, tokens * inputs, dtype=np.float32).reshape(tokens, inputs)
     try:
