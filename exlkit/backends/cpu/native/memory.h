@@ -16,6 +16,8 @@ namespace exlkit {
 using Memory = std::shared_ptr<uint8_t>;
 
 constexpr size_t kCacheLine = 64;
+// As the level of a prefetch, this asks for a line that the caches need not keep once it is read.
+constexpr int kNonTemporal = 4;
 
 inline Memory allocate(size_t size) {
     constexpr size_t kHugePage = size_t(2) << 20;

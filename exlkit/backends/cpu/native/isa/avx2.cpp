@@ -14,6 +14,7 @@ constexpr const char* kName = "avx2";
 constexpr int kIntegerTileRows = 4;
 // A prefetch from far ahead slows Zen 3 down.
 constexpr bool kPrefetchesThroughL2 = false;
+constexpr bool kPrefetchesPastCaches = false;
 using Partial = __m256i;
 
 template <int Quad>

@@ -13,6 +13,7 @@ namespace {
 constexpr const char* kName = "avx512";
 // The second prefetch slows Skylake down.
 constexpr bool kPrefetchesThroughL2 = false;
+constexpr bool kPrefetchesPastCaches = false;
 constexpr int kBankPrefetchDistance = 1024;
 constexpr bool kPrefersTallTiles = false;
 using Partial = __m512i;

@@ -10,6 +10,7 @@ namespace {
 
 constexpr int kBankPrefetchDistance = 1024;
 constexpr bool kPrefetchesThroughL2 = true;
+constexpr bool kPrefetchesPastCaches = false;
 constexpr bool kPrefersTallTiles = true;
 
 }  // namespace

@@ -14,6 +14,7 @@ namespace {
 constexpr const char* kName = "avx-vnni";
 constexpr int kIntegerTileRows = 4;
 constexpr bool kPrefetchesThroughL2 = true;
+constexpr bool kPrefetchesPastCaches = false;
 using Partial = Ints;
 
 template <int Quad>

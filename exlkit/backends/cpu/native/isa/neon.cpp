@@ -38,6 +38,7 @@ constexpr int kIntegerTileRows = 4;
 constexpr bool kPrefersTallTiles = false;
 constexpr int kBankPrefetchDistance = 1024;
 constexpr bool kPrefetchesThroughL2 = false;
+constexpr bool kPrefetchesPastCaches = false;
 constexpr bool kSignedCodes = true;
 
 constexpr int banks() { return 1; }

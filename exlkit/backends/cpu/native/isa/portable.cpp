@@ -18,6 +18,8 @@ constexpr bool kPrefersTallTiles = false;
 constexpr int kBankPrefetchDistance = 1024;
 // Whether weights are prefetched into the L2 cache as well as into L1. See streaming.h.
 constexpr bool kPrefetchesThroughL2 = false;
+// Whether codes are prefetched as non-temporal, and headers not at all. See streaming.h.
+constexpr bool kPrefetchesPastCaches = false;
 // Whether `products` reads the codes as signed bytes. The activations are always signed.
 constexpr bool kSignedCodes = true;
 
@@ -132,7 +134,8 @@ EXLKIT_INLINE void look_up_scales(const ScaleTable& table, const uint8_t* first,
     scales[1] = load(found + kLanes);
 }
 
-// A hint to fetch a line into the cache of this level. The address may lie outside any allocation.
+// A hint to fetch a line into the cache of this level, which is 1, 2 or kNonTemporal. The address
+// may lie outside any allocation.
 template <int Level = 1>
 EXLKIT_INLINE void prefetch(const void*, ptrdiff_t) {}
 

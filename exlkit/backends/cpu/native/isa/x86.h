@@ -111,7 +111,8 @@ template <int Level = 1>
 EXLKIT_INLINE void prefetch(const void* base, ptrdiff_t ahead) {
     const uintptr_t address = reinterpret_cast<uintptr_t>(base) + ahead;
 #ifdef _MSC_VER
-    _mm_prefetch(reinterpret_cast<const char*>(address), Level == 1 ? _MM_HINT_T0 : _MM_HINT_T1);
+    constexpr int kHint = Level == 1 ? _MM_HINT_T0 : Level == 2 ? _MM_HINT_T1 : _MM_HINT_NTA;
+    _mm_prefetch(reinterpret_cast<const char*>(address), kHint);
 #else
     __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 4 - Level);
 #endif

@@ -16,7 +16,10 @@ EXLKIT_INLINE void fetch_ahead(const void* line) {
 }
 
 // The same for one of several places. The processor's own prefetchers fill the L2 cache for those.
-EXLKIT_INLINE void fetch_ahead_in_bank(const void* line) { prefetch(line, kBankPrefetchDistance); }
+// A non-temporal prefetch is no faster, but leaves the rest of a token's data in Zen 5's caches.
+EXLKIT_INLINE void fetch_ahead_in_bank(const void* line) {
+    prefetch<kPrefetchesPastCaches ? kNonTemporal : 1>(line, kBankPrefetchDistance);
+}
 
 // Intel's prefetchers stop at the end of each page. Called every few lines, this fetches
 // the first quarter of the next page while the reader goes through the present one.
