@@ -8,7 +8,7 @@ EXLKIT_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512vnni")
 namespace exlkit {
 namespace {
 
-constexpr int kBankPrefetchDistance = 3072;
+constexpr int kBankPrefetchDistance = 4096;
 constexpr bool kPrefetchesThroughL2 = false;
 constexpr bool kPrefetchesPastCaches = true;
 constexpr bool kPrefersTallTiles = false;

@@ -18,7 +18,7 @@ constexpr bool kPrefersTallTiles = false;
 constexpr int kBankPrefetchDistance = 1024;
 // Whether weights are prefetched into the L2 cache as well as into L1. See streaming.h.
 constexpr bool kPrefetchesThroughL2 = false;
-// Whether codes are prefetched as non-temporal, and headers not at all. See streaming.h.
+// Whether codes are prefetched as non-temporal, and headers not at all.
 constexpr bool kPrefetchesPastCaches = false;
 // Whether `products` reads the codes as signed bytes. The activations are always signed.
 constexpr bool kSignedCodes = true;

@@ -153,7 +153,7 @@ EXLKIT_INLINE Header read_header(const Strip& strip, const Segment& segment) {
     header.is_centered = symmetric && kCodeBias<Bits> == 0;
     EXLKIT_UNROLL
     for (int half = 0; half < 2; ++half) {
-        // A header's line lies behind those of the codes, and fetching out of order slows Zen 5.
+        // Groups share a line of headers, and fetching ahead of it again for each slows Zen 5.
         if (!kPrefetchesPastCaches) fetch_ahead_in_bank(stored[half]);
         const uint8_t* zeros = stored[half] + kLanes * sizeof(Half);
         const Floats zero = symmetric ? splat(kMiddle) : load(zeros);

@@ -16,7 +16,8 @@ EXLKIT_INLINE void fetch_ahead(const void* line) {
 }
 
 // The same for one of several places. The processor's own prefetchers fill the L2 cache for those.
-// A non-temporal prefetch is no faster, but leaves the rest of a token's data in Zen 5's caches.
+// On Zen 5 a non-temporal prefetch reads no faster, but speeds up the rest of a token, probably
+// because more of its data stays in the caches.
 EXLKIT_INLINE void fetch_ahead_in_bank(const void* line) {
     prefetch<kPrefetchesPastCaches ? kNonTemporal : 1>(line, kBankPrefetchDistance);
 }
