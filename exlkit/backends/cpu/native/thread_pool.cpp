@@ -15,13 +15,11 @@ namespace {
 // Long enough to span the Python between two tokens, short enough that an idle model costs nothing.
 constexpr auto kSpinTime = std::chrono::microseconds(1000);
 constexpr int kSpinsBeforeYield = 1000;
+// A thread claims one part in this many of what is left of its share. Larger claims cost a little
+// less, but the others might then have to wait for a slow core.
+constexpr int kClaimDivisor = 8;
 // A waiting thread looks for work after prefetching this many bytes of each place.
 constexpr size_t kPrefetchStep = 2 * kCacheLine;
-
-// A thread claims one part in this many of what is left of its share. Each claim interrupts its
-// reads, but the others might have to wait for a large one on a slow core. Few threads need longer
-// to take over the rest, and so can afford larger claims.
-int claim_divisor(int threads) { return std::min(2 * threads, 8); }
 
 void prefetch_to_l2(const uint8_t* address) {
 #if defined(__GNUC__)
@@ -99,10 +97,9 @@ void ThreadPool::drain(int thread) {
 
 void ThreadPool::run_share(int thread) {
     std::atomic<TaskRange>& left = shares_[thread].left;
-    const int divisor = claim_divisor(size());
     TaskRange range = left.load(std::memory_order_relaxed);
     while (range.first < range.end) {
-        const int end = range.first + std::max((range.end - range.first) / divisor, 1);
+        const int end = range.first + std::max((range.end - range.first) / kClaimDivisor, 1);
         if (left.compare_exchange_weak(range, {end, range.end}, std::memory_order_relaxed)) {
             call_(body_, range.first, end, thread);
             range = left.load(std::memory_order_relaxed);

@@ -23,7 +23,7 @@ struct Reads {
 //
 // Each thread goes forward through its own contiguous share, which keeps its reads sequential. When
 // that is empty, it takes the far half of another's as its new share. So fast cores do more of the
-// work than slow ones. A thread claims a fraction of what is left of its share at a time, so runs
+// work than slow ones. A thread claims an eighth of what is left of its share at a time, so runs
 // are long at first and all threads end together. The caller waits for tasks, never for a thread to
 // turn up, so a worker that the system has descheduled costs only the tasks in its hands.
 class ThreadPool {
