@@ -124,14 +124,16 @@ EXLKIT_INLINE float max_lane(Floats x) { return *std::max_element(x.lane, x.lane
 EXLKIT_INLINE void look_up_scales(const ScaleTable& table, const uint8_t* first,
                                   const uint8_t* second, Floats (&scales)[2]) {
     constexpr int kBytes = kLanes / 2;
-    Half found[2 * kLanes];
-    for (int i = 0; i < 2 * kLanes; ++i) {
-        const int byte = (i < kLanes ? first : second)[i % kBytes];
-        const int code = i % kLanes < kBytes ? byte & 15 : byte >> 4;
-        found[i].bits = uint16_t(table.high_bytes[code] << 8 | table.low_bytes[code]);
+    const uint8_t* const headers[2] = {first, second};
+    for (int half = 0; half < 2; ++half) {
+        Half found[kLanes];
+        for (int i = 0; i < kLanes; ++i) {
+            const int byte = headers[half][i % kBytes];
+            const int code = i < kBytes ? byte & 15 : byte >> 4;
+            found[i].bits = uint16_t(table.high_bytes[code] << 8 | table.low_bytes[code]);
+        }
+        scales[half] = load(found);
     }
-    scales[0] = load(found);
-    scales[1] = load(found + kLanes);
 }
 
 // A hint to fetch a line into the cache of this level, which is 1, 2 or kNonTemporal. The address
