@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from exlkit.backends.exllama.cards import unusable_reason
-from exlkit.backends.exllama.devices import Gpu, spare_bytes, working_on
+from exlkit.backends.exllama.devices import Gpu, release_cached_memory, spare_bytes, working_on
 from exlkit.backends.exllama.loader import WeightLoader
 from exlkit.backends.exllama.memory import CacheSize, Footprint
 from exlkit.backends.exllama.model import GpuModel
@@ -84,7 +84,7 @@ class ExllamaBackend:
                 self._gpus.append(Gpu(share.device, scratch, share.weight_bytes))
             loader = WeightLoader(weights, adapters)
             model = GpuModel(decoder, loader, frequencies, shares, self._gpus, cache, progress)
-            torch.cuda.empty_cache()  # of the blocks that repacking used
+            release_cached_memory()  # of the blocks that repacking used
             return model
 
         held_before = [torch.cuda.memory_allocated(index) for index in self._indexes]
@@ -131,7 +131,7 @@ class ExllamaBackend:
         with working_on(self._indexes):
             while self._gpus:
                 self._gpus.pop().free()
-            torch.cuda.empty_cache()
+            release_cached_memory()
 
     def _run(self, work: Callable[[], T]) -> T:
         """Do some work on the GPUs and wait for it, explaining a lack of memory."""
@@ -143,7 +143,7 @@ class ExllamaBackend:
                 raise
             detail = str(error).partition(". GPU")[0]
         # Raised out here, where no traceback keeps the failed pass's tensors alive.
-        torch.cuda.empty_cache()
+        release_cached_memory()
         raise BackendError(
             f"A GPU ran out of memory ({detail}). Another program may have taken some. Free it, "
             "or load with a smaller context, cache_tokens or gpu_split."
@@ -162,7 +162,7 @@ def free_budgets(gpu_split: Sequence[float] | None) -> Iterator[int]:
             f"gpu_split names {len(gpu_split)} GPUs, and {count} can be seen. "
             "Shorten it, or check CUDA_VISIBLE_DEVICES."
         )
-    torch.cuda.empty_cache()
+    release_cached_memory()
     for index in range(count if gpu_split is None else min(count, len(gpu_split))):
         yield _budget(index, None if gpu_split is None else int(gpu_split[index] * GIB))
 

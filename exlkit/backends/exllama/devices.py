@@ -102,6 +102,12 @@ def spare_bytes(index: int) -> int:
     return int(free - max(0, working - cached))
 
 
+def release_cached_memory() -> None:
+    """Return torch's free blocks to the driver, which must not happen during a capture."""
+    with _one_at_a_time:
+        torch.cuda.empty_cache()
+
+
 @cache
 def stream_of(index: int) -> Any:
     """Return exlkit's stream on a GPU. It is not the default one, which cannot capture graphs."""
