@@ -58,7 +58,7 @@ def _wrapped(function):
             handles[result] = name
         return result
 
-    return call
+    return devices.capturable(call)
 
 
 def _report_allocations():

@@ -6,7 +6,7 @@ import types
 
 from torch.nn.attention import varlen
 
-from standin import devices, extension, flash
+from standin import devices, extension, flash, graphs
 
 _flash_kernels = types.ModuleType("flash_attn_2_cuda")
 _flash_kernels.__spec__ = importlib.machinery.ModuleSpec("flash_attn_2_cuda", None)
@@ -17,6 +17,7 @@ _FLASH_MODULES = {"flash_attn": flash, "flash_attn_2_cuda": _flash_kernels}
 def install(with_flash):
     """Call it before exllamav2 is imported. It cannot be undone."""
     devices.install()
+    graphs.install()
     varlen.varlen_attn = flash.varlen_attn
     sys.modules["exllamav2_ext"] = extension
     sys.modules["xformers"] = sys.modules["flash_attn"] = None

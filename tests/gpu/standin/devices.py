@@ -24,6 +24,7 @@ unsynchronised = set()  # devices that were given work and not yet waited for
 contexts = set()  # devices on which CUDA would have opened a context
 calls = collections.Counter()  # of torch's functions and of native ones, by name
 pinned = weakref.WeakSet()  # the storages in pinned host memory
+capturing = threading.local()  # its `graph` is the one that this thread is capturing
 
 _DEVICE, _IS_CUDA = torch.Tensor.device.__get__, torch.Tensor.is_cuda.__get__
 _TAKE_HOST_INDEXES = ("__getitem__", "__setitem__")
@@ -127,6 +128,18 @@ class _Mode(TorchFunctionMode):
         return result
 
 
+def capturable(function):
+    """Work that becomes part of the graph that is being captured, if one is."""
+
+    @functools.wraps(function)
+    def call(*arguments, **keywords):
+        if graph := getattr(capturing, "graph", None):
+            return graph.record(function, arguments, keywords)
+        return function(*arguments, **keywords)
+
+    return call
+
+
 def kernel(function):
     """Native code: it takes bare pointers on one device, and its working memory is not counted."""
 
@@ -141,7 +154,7 @@ def kernel(function):
             result = function(*arguments, **keywords)
             return _claim(result, device) if isinstance(result, torch.Tensor) else result
 
-    return launch
+    return capturable(launch)
 
 
 def _properties(device):
