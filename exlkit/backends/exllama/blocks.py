@@ -23,7 +23,13 @@ from exlkit.backends.exllama.devices import all_gather
 from exlkit.backends.exllama.fused import fuse_attention, fuse_experts, fuse_mlp
 from exlkit.backends.exllama.linears import AdapterMasks, GpuLinear, GpuNorm
 from exlkit.backends.exllama.rope import HALVES
-from exlkit.backends.exllama.shards import AttentionShard, ExpertsShard, FeedForward, MlpShard
+from exlkit.backends.exllama.shards import (
+    AttentionShard,
+    ExpertsShard,
+    FeedForward,
+    Heads,
+    MlpShard,
+)
 
 
 class AttentionBlock:
@@ -37,15 +43,23 @@ class AttentionBlock:
         """Return each shard's attended heads, as [rows, heads * head_dim]."""
         attended = []
         for shard, state, attention in zip(self.shards, states, passes, strict=True):
-            batch = attention.batch
-            if self._fused and self._fused.takes(batch.adapters):
-                q, k, v = self._fused.project(state, batch.adapters)
+            adapters = attention.batch.adapters
+            if self._fused and self._fused.takes(adapters):
+                heads = self._fused.empty_heads(len(state))
+                self._fused.project_into(heads, state, adapters)
             else:
-                q, k, v = _project(shard, state, batch.adapters)
-            keys, values = shard.cache.load(shard.cache_layer, batch)
-            attended.append(attention(shard.spec, q, k, v, keys, values).flatten(1))
-            shard.cache.store(shard.cache_layer, batch)
+                heads = _project(shard, state, adapters)
+            attended.append(attend_heads(shard, heads, attention))
         return attended
+
+    def project_into(self, heads: Heads, state: Tensor, adapters: AdapterMasks) -> None:
+        """Write the queries, keys and values of a block that has one shard."""
+        if self._fused and self._fused.takes(adapters):
+            self._fused.project_into(heads, state, adapters)
+            return
+        (shard,) = self.shards
+        for target, projected in zip(heads, _project(shard, state, adapters), strict=True):
+            target.copy_(projected)
 
     def add_output(
         self, states: Sequence[Tensor], attended: Sequence[Tensor], batches: Sequence[GpuBatch]
@@ -141,10 +155,16 @@ class GpuLayer:
             self.mlp.add_output(states, batches)
 
 
-def _project(
-    shard: AttentionShard, state: Tensor, adapters: AdapterMasks
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the queries, keys and values as [rows, heads, head_dim], normalised and rotated."""
+def attend_heads(shard: AttentionShard, heads: Heads, attention: PagedAttention) -> Tensor:
+    """Add the keys and values to the cache, and return [rows, heads * head_dim] attended."""
+    keys, values = shard.cache.load(shard.cache_layer, attention.batch)
+    attended = attention(shard.spec, *heads, keys, values)
+    shard.cache.store(shard.cache_layer, attention.batch)
+    return attended.flatten(1)
+
+
+def _project(shard: AttentionShard, state: Tensor, adapters: AdapterMasks) -> Heads:
+    """Return the queries, keys and values, normalised and rotated."""
     normed = shard.norm(state)
     shape = (len(state), -1, shard.head_dim)
     q = shard.query(normed, adapters).view(shape)

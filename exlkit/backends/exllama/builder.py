@@ -8,6 +8,7 @@ import torch
 from exlkit.backends.exllama.blocks import AttentionBlock, ExpertsBlock, GpuLayer, MlpBlock
 from exlkit.backends.exllama.cache import KvCache
 from exlkit.backends.exllama.devices import Gpu
+from exlkit.backends.exllama.graphs import GraphedLayers
 from exlkit.backends.exllama.linears import GpuNorm
 from exlkit.backends.exllama.loader import Target, WeightLoader
 from exlkit.backends.exllama.rope import RopeTable
@@ -29,6 +30,7 @@ class Stage:
     targets: list[Target]
     caches: list[KvCache]  # one for each target
     layers: list[GpuLayer] = field(default_factory=list)
+    specs: list[Layer] = field(default_factory=list)  # one for each layer
 
     @property
     def gpus(self) -> list[Gpu]:
@@ -57,6 +59,17 @@ class DecoderBuilder:
         else:
             mlp = MlpBlock(self._mlp(stage.targets, layer, layer.mlp), self.state_dtype)
         stage.layers.append(GpuLayer(attention, mlp, is_parallel=layer.mlp_norm is None))
+        stage.specs.append(layer)
+
+    def graphed(self, stage: Stage) -> GraphedLayers | None:
+        """Return a finished stage's layers with CUDA graphs, if it has some on a single GPU."""
+        if len(stage.gpus) > 1 or not stage.layers:
+            return None
+        attentions = [layer.attention for layer in stage.specs]
+        dense_mlps = [layer.mlp for layer in stage.specs if isinstance(layer.mlp, Mlp)]
+        blocks: list[Attention | Mlp] = [*attentions, *dense_mlps]
+        linears = [self._loader.header(part) for block in blocks for part in block.projections()]
+        return GraphedLayers(stage.layers, linears, self._decoder, stage.gpus[0], self.state_dtype)
 
     def head(self, targets: Sequence[Target]) -> list[HeadShard]:
         """Load the final norm and the head."""

@@ -1,4 +1,4 @@
-"""exllamav2's fused blocks: one native call for many kernels, and a CUDA graph for short passes.
+"""exllamav2's fused blocks: one native call for many kernels.
 
 Each `fuse_` function returns None for a block that the native code would refuse or get wrong.
 """
@@ -14,7 +14,13 @@ from exlkit.backends.exllama.devices import Gpu
 from exlkit.backends.exllama.formats import ACTIVATION_STEP
 from exlkit.backends.exllama.linears import AdapterMasks, FloatLinear, GpuLinear, GpuNorm, or_absent
 from exlkit.backends.exllama.rope import NO_ROPE
-from exlkit.backends.exllama.shards import AttentionShard, ExpertsShard, FeedForward, MlpShard
+from exlkit.backends.exllama.shards import (
+    AttentionShard,
+    ExpertsShard,
+    FeedForward,
+    Heads,
+    MlpShard,
+)
 
 _MAX_EXPERT_ROWS = 4
 # By the number of experts, the rows that one call takes. With 128 it runs only row 0's experts.
@@ -84,23 +90,26 @@ class FusedAttention(_FusedBlock):
             _norm_tensors(shard.key_norm)[0],
             *_norm_tensors(shard.output_norm),
             dtype == torch.float,
-            True,  # capture graphs
+            False,  # no graphs of its own, which could not be part of ours
         )
         super().__init__(gpu, handle, linears, shard.output_norm, kernels.q_attn_set_loras)
 
-    def project(self, state: Tensor, adapters: AdapterMasks) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the queries, keys and values, normalised and rotated."""
-        rows = len(state)
+    def empty_heads(self, rows: int) -> Heads:
+        """Return new tensors for the queries, keys and values of so many rows."""
         q = self._gpu.empty(rows, self._heads, self._head_dim)
         k = self._gpu.empty(rows, self._kv_heads, self._head_dim)
         v = self._gpu.empty(rows, self._kv_heads, self._head_dim)
+        return q, k, v
+
+    def project_into(self, heads: Heads, state: Tensor, adapters: AdapterMasks) -> None:
+        """Write the queries, keys and values, normalised and rotated."""
+        rows = len(state)
         kernels.q_attn_forward_1(
             *(self._handle, state),
             *(1, rows, 0, none_tensor),  # one sequence from position 0, as the RoPE tables have it
-            *(q, k, v, *self._tables),
+            *(*heads, *self._tables),
             *self._adapter_arguments(rows, adapters),
         )
-        return q, k, v
 
     def add_output(self, state: Tensor, attended: Tensor, adapters: AdapterMasks) -> None:
         """Add the block's output for these attended heads to the hidden state."""
@@ -124,7 +133,7 @@ class FusedMlp(_FusedBlock):
             True,  # add to the hidden state
             *_norm_tensors(shard.output_norm),
             dtype == torch.float,
-            True,  # capture graphs
+            False,  # no graphs of its own, which could not be part of ours
         )
         super().__init__(gpu, handle, linears, shard.output_norm, kernels.q_mlp_set_loras)
 

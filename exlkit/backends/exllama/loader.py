@@ -25,7 +25,7 @@ from exlkit.backends.exllama.repack import Source, read_source, repack
 from exlkit.checkpoint.adapters import Adapter
 from exlkit.checkpoint.formats import exl2
 from exlkit.checkpoint.formats.quantized import QuantizedWeight
-from exlkit.checkpoint.weights import Weights
+from exlkit.checkpoint.weights import Linear, Weights
 from exlkit.families.decoder import EMBEDDING, HEAD, Norm, Projection
 from exlkit.util.errors import CheckpointError
 
@@ -42,6 +42,10 @@ class WeightLoader:
         self._weights = weights
         self._adapters = adapters
         self._has_warned = False
+
+    def header(self, projection: Projection) -> Linear:
+        """Return how the checkpoint stores a projection."""
+        return self._weights.linears[projection.name]
 
     def embedding(self) -> Tensor:
         """Return the embedding table, which stays on the host."""

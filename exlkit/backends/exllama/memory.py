@@ -15,6 +15,7 @@ from exlkit.backends.exllama.formats import (
 from exlkit.backends.exllama.placement import (
     MAX_FUSED_PARALLEL_ROWS,
     MAX_GATHERED_KEYS,
+    MAX_GRAPH_ROWS,
     MAX_LOGIT_ROWS,
     MAX_REPACKED_CODES,
     MAX_SCORES,
@@ -138,6 +139,9 @@ class Footprint:
         if self._shard.total > 1:  # the buffers and the RoPE table of fused parallel layers
             held += 2 * MAX_FUSED_PARALLEL_ROWS * (6 * decoder.hidden_size + 3 * self._widest)
             held += 4 * cache.context * decoder.head_dim
+        elif has_layers:  # what the graphs hand on: the state, and four sets of heads
+            head_values = (decoder.heads + decoder.kv_heads) * decoder.head_dim
+            held += 4 * MAX_GRAPH_ROWS * (decoder.hidden_size + head_values)
 
         # Repacking holds a few int32 copies of a strip of codes, and of a linear's zero points.
         phases = [24 * (min(MAX_REPACKED_CODES, 2 * self._largest) + self._largest // 32)]

@@ -60,6 +60,7 @@ class GpuModel:
         self._head = builder.head(self._stages[-1].targets)
         for index in tracked(list(stage_of_layer), "Loading", progress):
             builder.add_layer(stage_of_layer[index], decoder.layers[index])
+        self._graphed = [builder.graphed(stage) for stage in self._stages]
         self._embedding = loader.embedding() if shares[0].first_layer == 0 else None
         self._rope_tables = list(builder.rope_tables.values())
         self._dtype = builder.state_dtype
@@ -107,11 +108,14 @@ class GpuModel:
         for table in self._rope_tables:
             table.write(host.rope_positions)
         state = self._gpus[0].upload(self._embed(host))
-        for stage in self._stages:
+        for stage, graphed in zip(self._stages, self._graphed, strict=True):
             states = [move(state, gpu) for gpu in stage.gpus]
             passes = [self.attention(GpuBatch(host, gpu)) for gpu in stage.gpus]
-            for layer in stage.layers:
-                layer(states, passes)
+            if graphed is None:
+                for layer in stage.layers:
+                    layer(states, passes)
+            else:
+                states = [graphed.run(states[0], passes[0])]
             state = states[0]
         return states
 

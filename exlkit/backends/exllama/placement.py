@@ -10,6 +10,7 @@ MAX_LOGIT_ROWS = 128  # in one product with the head
 MAX_SCORES = 1 << 24  # held at once, by attention that has no fused kernel
 MAX_GATHERED_KEYS = 8192  # copied at once by such attention, unless one span has more
 MAX_FUSED_PARALLEL_ROWS = 64  # in a pass of exllamav2's fused tensor parallelism
+MAX_GRAPH_ROWS = 32  # in a pass that CUDA graphs replay; a longer one dequantises its weights
 MAX_REPACKED_CODES = 1 << 22  # unpacked at once, while a linear loads
 
 

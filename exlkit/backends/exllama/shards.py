@@ -2,11 +2,16 @@
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from exlkit.backends.exllama.cache import KvCache
 from exlkit.backends.exllama.devices import Gpu
 from exlkit.backends.exllama.linears import GpuLinear, GpuNorm
 from exlkit.backends.exllama.rope import RopeTable
 from exlkit.families.decoder import Activation, Attention, Experts
+
+# The queries, keys and values of a pass, each as [rows, heads, head_dim].
+Heads = tuple[Tensor, Tensor, Tensor]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -1,0 +1,184 @@
+"""Short passes that are replayed as CUDA graphs, against transformers' logits."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import reference
+import torch
+from checks import (
+    ATTENTIONS,
+    FIVE_PAGES,
+    GREEDY,
+    TOLERANCE,
+    assert_greedy,
+    assert_right_every_way,
+    build,
+    quantize,
+    spread,
+)
+from family_models import BUILT_MODELS, STORED, STORED_ADAPTERS, stored_expected
+from helpers import EXL2, GPTQ, backend_of, expected, random_ids, relative_error
+
+import exlkit
+from exlkit.backends.protocol import Span
+
+IDS = random_ids(40)
+# The passes of one shape that come before its graphs, unless EXL2's kernel needs more.
+PASSES = 8
+quick = pytest.mark.quick
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """A list that gains an entry for each graph that is replayed."""
+    entries, replay = [], torch.cuda.CUDAGraph.replay
+
+    def counted(graph):
+        entries.append(None)
+        replay(graph)
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", counted)
+    return entries
+
+
+@pytest.fixture
+def capture_at_once(monkeypatch):
+    monkeypatch.setattr("exlkit.backends.exllama.graphs._MIN_PASSES_BEFORE_CAPTURE", 1)
+
+
+def run_passes(model, count, rows, **span):
+    for _ in range(count):
+        backend_of(model).forward([Span([5] * rows, 0, [0], 0, **span)])
+
+
+def assert_replays_are_right(model, replays, ids, logits, **span):
+    """Capture passes of 1 to 5 rows on other tokens, and then check all of those shapes."""
+    for rows in range(1, 6):
+        run_passes(model, 1, rows, **span)
+    assert not replays
+    assert_right_every_way(model, ids, logits, **span)
+    assert len(replays) >= 2 * (12 + 4)  # in each of its short passes
+
+
+@pytest.mark.parametrize("attention", ATTENTIONS)
+def test_replays_with_each_attention(attention, load, use_attention, replays, capture_at_once):
+    use_attention(attention)
+    with load(GPTQ, **spread(GPTQ, **FIVE_PAGES)) as model:
+        assert_replays_are_right(model, replays, *expected(GPTQ.name))
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["gemma3", pytest.param("cohere", marks=quick), "phi3", "mixtral", "qwen2-moe", "qwen3-moe"],
+)
+def test_replays_in_each_kind_of_layer(name, load, real_kernels, replays, capture_at_once):
+    folder = STORED / f"tiny-{name}-gptq4"
+    with load(folder, **FIVE_PAGES) as model:
+        assert_replays_are_right(model, replays, *stored_expected(folder.name))
+
+
+@pytest.mark.parametrize("bits", [8, 16])
+@pytest.mark.parametrize("name", ["granite", "gemma2", "cohere"])
+def test_replays_of_blocks_that_are_not_fused(
+    name, bits, load, real_kernels, replays, capture_at_once, tmp_path
+):
+    expected_model = build(tmp_path, **BUILT_MODELS[name])
+    if bits < 16:
+        expected_model = quantize(tmp_path, bits)
+    with load(tmp_path, **FIVE_PAGES) as model:
+        assert_replays_are_right(model, replays, IDS, reference.logits(expected_model, IDS))
+
+
+@quick
+def test_each_adapter_has_graphs_of_its_own(load, real_kernels, replays, capture_at_once):
+    cases = {name: stored_expected(name) for name in STORED_ADAPTERS} | {None: expected(GPTQ.name)}
+    adapters = {name: STORED / name for name in STORED_ADAPTERS}
+    with load(GPTQ, lora=adapters, **FIVE_PAGES) as model:
+        for name, (ids, logits) in cases.items():
+            replays.clear()
+            assert_replays_are_right(model, replays, ids, logits, adapter=name)
+
+        replays.clear()
+        for names in (list(cases), list(cases)[::-1]):
+            spans = [
+                Span(cases[name][0][:1], 0, [page], 1, adapter=name)
+                for page, name in enumerate(names)
+            ]
+            for name, found in zip(names, backend_of(model).forward(spans), strict=True):
+                assert relative_error(found, cases[name][1][0]) < TOLERANCE
+        assert not replays
+
+
+def test_exl2_is_captured_as_soon_as_its_kernel_has_timed_itself(load, real_kernels, replays):
+    """The rarest shape is the MLP's last, of which two layers give 200 products in 100 passes."""
+    ids, logits = expected(EXL2.name)
+    with load(EXL2, gpu_split=[1], **FIVE_PAGES) as model:
+        run_passes(model, 100, rows=1)
+        assert not replays
+        assert_right_every_way(model, ids, logits)
+        assert len(replays) == 3 * 12
+
+
+def test_one_graph_serves_any_spans_of_as_many_rows(load, replays):
+    logits = reference.logits(reference.with_decoded_weights(GPTQ), IDS)
+    with load(GPTQ, gpu_split=[1], **FIVE_PAGES) as model:
+        run_passes(model, PASSES, rows=6)
+        assert not replays
+        spans = [Span(IDS[:count], 0, [count], count) for count in (3, 1, 2)]
+        assert relative_error(backend_of(model).forward(spans), logits[[0, 1, 2, 0, 0, 1]]) < 0.01
+        spans = [Span(IDS[3:8], 3, [3], 5), Span(IDS[1:2], 1, [1], 1)]
+        assert relative_error(backend_of(model).forward(spans), logits[[3, 4, 5, 6, 7, 1]]) < 0.01
+        assert len(replays) == 2 * 3
+
+
+def test_long_passes_and_shapes_past_the_limit_are_queued_as_usual(
+    load, replays, capture_at_once, monkeypatch
+):
+    monkeypatch.setattr("exlkit.backends.exllama.graphs._MAX_CAPTURED_SHAPES", 2)
+    with load(GPTQ, gpu_split=[1], **FIVE_PAGES) as model:
+        for rows, is_replayed in [(33, False), (32, True), (1, True), (2, False)]:
+            replays.clear()
+            run_passes(model, 2, rows)
+            assert bool(replays) == is_replayed
+
+
+def test_a_replayed_pass_still_finds_nan(load, replays, capture_at_once):
+    with load(GPTQ, **FIVE_PAGES) as model:
+        run_passes(model, 1, rows=2)
+        row = np.full((1, 128), np.nan, np.float32)
+        spans = [Span([5], 0, [0], 1, embeddings=(np.array([0]), row)), Span([5], 0, [1], 1)]
+        assert np.isnan(backend_of(model).forward(spans)).any(axis=1).tolist() == [True, False]
+        assert replays
+
+
+def test_a_model_captures_while_another_is_loaded_run_and_closed(load, replays, capture_at_once):
+    def come_and_go():
+        for _ in range(3):
+            with exlkit.load(GPTQ, backend="exllamav2", **FIVE_PAGES) as other:
+                assert_greedy(other, other.generate(IDS[:5], max_tokens=4, **GREEDY))
+
+    with load(GPTQ, **FIVE_PAGES) as model, ThreadPoolExecutor(1) as pool:
+        other_thread = pool.submit(come_and_go)
+        for rows in range(6, 33):
+            run_passes(model, 1, rows)
+        assert_greedy(model, model.generate(IDS[:20], max_tokens=12, **GREEDY))
+        other_thread.result()
+        assert replays
+
+
+def test_the_program_can_still_replay_random_numbers_of_its_own(
+    load, devices, replays, capture_at_once
+):
+    """All graphs on a GPU share two tensors of torch's generator, which the first capture makes."""
+    if devices != "real":
+        pytest.skip("it needs torch's own graphs")
+    with load(GPTQ, **FIVE_PAGES) as model:
+        run_passes(model, 2, rows=1)
+        assert replays
+        graph, noise = torch.cuda.CUDAGraph(), torch.zeros(100, device="cuda:0")
+        with torch.cuda.graph(graph):
+            noise.uniform_(1, 2)
+        graph.replay()
+        assert noise.min().item() >= 1
+        del graph, noise
