@@ -121,11 +121,14 @@ class GpuModel:
 
     def _embed(self, batch: Batch) -> Tensor:
         """Return the hidden state before the first layer, on the host."""
+        # torch reuses pinned memory, so a prompt's rows take no page faults, and they copy faster.
+        shape = batch.rows, self._decoder.hidden_size
         if self._embedding is None:
-            state = torch.empty(batch.rows, self._decoder.hidden_size, dtype=self._dtype)
+            state = torch.empty(shape, dtype=self._dtype, pin_memory=True)
         else:
-            tokens = [token for span in batch.spans for token in span.tokens]
-            state = self._embedding.index_select(0, torch.tensor(tokens)).to(self._dtype)
+            tokens = torch.tensor([token for span in batch.spans for token in span.tokens])
+            state = torch.empty(shape, dtype=torch.half, pin_memory=True)
+            state = torch.index_select(self._embedding, 0, tokens, out=state).to(self._dtype)
             if self._decoder.embedding_scale != 1:
                 state *= self._decoder.embedding_scale
         for span, first_row in zip(batch.spans, batch.row_offsets, strict=False):
