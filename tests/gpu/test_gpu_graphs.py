@@ -15,6 +15,7 @@ from checks import (
     assert_right_every_way,
     build,
     quantize,
+    rows_every_way,
     spread,
 )
 from family_models import BUILT_MODELS, STORED, STORED_ADAPTERS, stored_expected
@@ -24,8 +25,6 @@ import exlkit
 from exlkit.backends.protocol import Span
 
 IDS = random_ids(40)
-# The passes of one shape that come before its graphs, unless EXL2's kernel needs more.
-PASSES = 8
 quick = pytest.mark.quick
 
 
@@ -44,7 +43,7 @@ def replays(monkeypatch):
 
 @pytest.fixture
 def capture_at_once(monkeypatch):
-    monkeypatch.setattr("exlkit.backends.exllama.graphs._MIN_PASSES_BEFORE_CAPTURE", 1)
+    monkeypatch.setattr("exlkit.backends.exllama.graphs._PASSES_BEFORE_CAPTURE", 1)
 
 
 def run_passes(model, count, rows, **span):
@@ -53,12 +52,11 @@ def run_passes(model, count, rows, **span):
 
 
 def assert_replays_are_right(model, replays, ids, logits, **span):
-    """Capture passes of 1 to 5 rows on other tokens, and then check all of those shapes."""
-    for rows in range(1, 6):
-        run_passes(model, 1, rows, **span)
-    assert not replays
+    """Capture passes of 1 to 5 rows on other tokens and positions, and then check their replays."""
+    list(rows_every_way(model, random_ids(45, seed=9), **span))
+    replays.clear()
     assert_right_every_way(model, ids, logits, **span)
-    assert len(replays) >= 2 * (12 + 4)  # in each of its short passes
+    assert len(replays) >= 12 + 4  # its short passes
 
 
 @pytest.mark.parametrize("attention", ATTENTIONS)
@@ -96,7 +94,6 @@ def test_each_adapter_has_graphs_of_its_own(load, real_kernels, replays, capture
     adapters = {name: STORED / name for name in STORED_ADAPTERS}
     with load(GPTQ, lora=adapters, **FIVE_PAGES) as model:
         for name, (ids, logits) in cases.items():
-            replays.clear()
             assert_replays_are_right(model, replays, ids, logits, adapter=name)
 
         replays.clear()
@@ -116,14 +113,18 @@ def test_exl2_is_captured_as_soon_as_its_kernel_has_timed_itself(load, real_kern
     with load(EXL2, gpu_split=[1], **FIVE_PAGES) as model:
         run_passes(model, 100, rows=1)
         assert not replays
+        run_passes(model, 1, rows=1)
+        assert replays
         assert_right_every_way(model, ids, logits)
-        assert len(replays) == 3 * 12
 
 
-def test_one_graph_serves_any_spans_of_as_many_rows(load, replays):
+@pytest.mark.parametrize("attention", ATTENTIONS)
+def test_the_graphs_between_attentions_serve_any_spans(attention, load, use_attention, replays):
+    use_attention(attention)
     logits = reference.logits(reference.with_decoded_weights(GPTQ), IDS)
     with load(GPTQ, gpu_split=[1], **FIVE_PAGES) as model:
-        run_passes(model, PASSES, rows=6)
+        for _ in range(4):
+            backend_of(model).forward([Span([5] * 4, 0, [0], 0), Span([5] * 2, 0, [1], 0)])
         assert not replays
         spans = [Span(IDS[:count], 0, [count], count) for count in (3, 1, 2)]
         assert relative_error(backend_of(model).forward(spans), logits[[0, 1, 2, 0, 0, 1]]) < 0.01
@@ -132,20 +133,70 @@ def test_one_graph_serves_any_spans_of_as_many_rows(load, replays):
         assert len(replays) == 2 * 3
 
 
-def test_long_passes_and_shapes_past_the_limit_are_queued_as_usual(
+@pytest.mark.parametrize("cache_bits", [16, pytest.param(8, marks=quick)])
+@pytest.mark.parametrize("window", [None, 250])
+def test_one_graph_with_flash_attn_follows_a_sequence_past_its_window_and_its_page(
+    window, cache_bits, load, use_attention, replays, capture_at_once, request, tmp_path
+):
+    use_attention("flash-attn")
+    if cache_bits < 16:
+        request.getfixturevalue("real_kernels")
+    ids = random_ids(300)
+    logits = reference.logits(build(tmp_path, model_type="mistral", sliding_window=window), ids)
+    with load(
+        tmp_path, gpu_split=[1], context=512, cache_tokens=1024, cache_bits=cache_bits
+    ) as model:
+        forward = backend_of(model).forward
+        for pages in ([2, 0], [1, 3]):
+            forward([Span(ids[:246], 0, pages, 0)])
+            replays.clear()
+            for at in range(246, 270, 2):
+                found = forward([Span(ids[at : at + 2], at, pages, 2)])
+                assert relative_error(found, logits[at : at + 2]) < 0.015
+        assert len(replays) == 12
+
+
+def test_only_short_passes_are_captured_and_the_shapes_used_last_are_kept(
     load, replays, capture_at_once, monkeypatch
 ):
-    monkeypatch.setattr("exlkit.backends.exllama.graphs._MAX_CAPTURED_SHAPES", 2)
+    monkeypatch.setattr("exlkit.backends.exllama.graphs._KEPT_SHAPES", 2)
+
+    def is_replayed(rows):
+        replays.clear()
+        run_passes(model, 1, rows)
+        return bool(replays)
+
     with load(GPTQ, gpu_split=[1], **FIVE_PAGES) as model:
-        for rows, is_replayed in [(33, False), (32, True), (1, True), (2, False)]:
-            replays.clear()
-            run_passes(model, 2, rows)
-            assert bool(replays) == is_replayed
+        found = [(rows, is_replayed(rows)) for rows in (33, 33, 32, 1, 32, 2, 32, 1, 1)]
+        assert [rows for rows, was_replayed in found if was_replayed] == [32, 32, 1]
+
+
+def test_graphs_can_be_switched_off(load, replays, capture_at_once, monkeypatch):
+    monkeypatch.setenv("EXLLAMA_NO_GRAPHS", "1")
+    with load(GPTQ, **FIVE_PAGES) as model:
+        assert_right_every_way(model, *expected(GPTQ.name))
+        assert not replays
+
+
+def test_a_spoilt_capture_names_the_switch_and_is_the_last(
+    load, pretend, capture_at_once, monkeypatch
+):
+    capture_end = torch.cuda.CUDAGraph.capture_end
+
+    def fail(graph):
+        capture_end(graph)
+        raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_end", fail)
+    with load(GPTQ, gpu_split=[1], **FIVE_PAGES) as model:
+        with pytest.raises(exlkit.BackendError, match="Set EXLLAMA_NO_GRAPHS=1"):
+            run_passes(model, 1, rows=1)
+        assert_right_every_way(model, *expected(GPTQ.name))
 
 
 def test_a_replayed_pass_still_finds_nan(load, replays, capture_at_once):
     with load(GPTQ, **FIVE_PAGES) as model:
-        run_passes(model, 1, rows=2)
+        backend_of(model).forward([Span([5], 0, [page], 0) for page in (0, 1)])
         row = np.full((1, 128), np.nan, np.float32)
         spans = [Span([5], 0, [0], 1, embeddings=(np.array([0]), row)), Span([5], 0, [1], 1)]
         assert np.isnan(backend_of(model).forward(spans)).any(axis=1).tolist() == [True, False]

@@ -10,7 +10,7 @@ import inspect
 import itertools
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -57,6 +57,13 @@ class PagedAttention(ABC):
     def __call__(
         self, spec: Attention, q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor
     ) -> Tensor: ...
+
+    def layout(self, specs: Iterable[Attention]) -> Hashable | None:
+        """Return all that a CUDA graph of these layers' calls would fix, or None if it cannot be.
+
+        Passes of equal layouts differ only in the values of their `GpuBatch`'s tensors.
+        """
+        return None
 
     def _window(self, spec: Attention) -> int | None:
         """Return the window only if it hides a key, since any window costs the faster kernels."""
@@ -106,6 +113,12 @@ class FlashAttention(PagedAttention):
             )
             outputs.append(output.flatten(0, 1))
         return _joined(outputs)
+
+    def layout(self, specs: Iterable[Attention]) -> Hashable | None:
+        host = self.batch.host
+        if len(host.groups) > 1:  # a mix of lengths seldom comes again
+            return None
+        return host.page_table.shape, frozenset(map(self._window, specs))
 
 
 class VarlenAttention(PagedAttention):

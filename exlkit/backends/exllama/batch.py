@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -96,6 +97,13 @@ class GpuBatch:
     def __init__(self, host: Batch, gpu: Gpu) -> None:
         self.host = host
         self.gpu = gpu
+
+    def rewrite(self, host: Batch) -> None:
+        """Take another pass's values into the same tensors. Its spans must have the same shapes."""
+        self.host = host
+        for name in ("starts", "ends", "page_table", "new_slots"):
+            if name in vars(self):  # it has been uploaded
+                getattr(self, name).copy_(torch.from_numpy(getattr(host, name)), non_blocking=True)
 
     @cached_property
     def starts(self) -> Tensor:

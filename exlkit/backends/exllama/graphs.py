@@ -1,14 +1,15 @@
 """Replays short passes as CUDA graphs, since the host takes longer to queue them than a GPU to run.
 
-Attention changes with every token, and experts make the host wait for the router, so both are
-queued as usual. All that lies between two of those becomes one graph. A graph then depends only on
-a pass's number of rows and its adapter, and serves any spans, any cache and any kind of attention.
+A graph fixes the arguments of its kernels, and cannot wait for the host. That leaves out experts,
+which wait for their router, and any attention whose arguments change with every token. Those are
+queued as usual, and all that lies between two of them becomes one graph.
 """
 
 import itertools
 import math
+import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,18 +25,28 @@ from exlkit.backends.exllama.placement import MAX_GRAPH_ROWS
 from exlkit.backends.exllama.shards import Heads
 from exlkit.checkpoint.weights import Linear
 from exlkit.families.decoder import Decoder
+from exlkit.util.errors import BackendError
 
-# A capture takes as long as a few passes, which a shape that seldom comes would never repay.
-_MIN_PASSES_BEFORE_CAPTURE = 8
-# The EXL2 kernel times its first products of each shape, and a capture cannot wait for a timing.
+# exllamav2's own switch, which it takes for set whatever its value.
+_NO_GRAPHS = "EXLLAMA_NO_GRAPHS"
+# A capture costs about what this many replays save, so a shape that seldom comes loses little.
+_PASSES_BEFORE_CAPTURE = 4
+# The EXL2 kernel times its first products of each size, and a capture cannot wait for a timing.
 _TIMED_EXL2_PRODUCTS = 200
-# The driver takes memory for graphs. Passes of further shapes are queued as usual.
-_MAX_CAPTURED_SHAPES = 32
+# The driver takes memory for graphs, so only those of the shapes that were used last are kept.
+_KEPT_SHAPES = 32
 
 # Queues a part of a pass.
 _Step = Callable[[PagedAttention], None]
-# A pass's number of rows, and the adapter that all of them use, if any.
-_Shape = tuple[int, tuple[str, ...]]
+
+
+@dataclass(frozen=True, slots=True)
+class _Shape:
+    """All that two passes must have in common for the same graphs to serve them."""
+
+    rows: int
+    adapters: tuple[str, ...]  # the one that all rows use, if any
+    attention_layout: Hashable | None  # None where attention stays out of the graphs
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +60,23 @@ class _Buffers:
     def first(self, rows: int) -> "_Buffers":
         q, k, v = self.heads
         return _Buffers(self.state[:rows], (q[:rows], k[:rows], v[:rows]), self.attended[:rows])
+
+
+@dataclass(frozen=True, slots=True)
+class _Replay:
+    """The steps for one shape of pass, and the inputs that its graphs read."""
+
+    steps: list[_Step]
+    state: Tensor
+    batch: GpuBatch | None
+
+    def __call__(self, state: Tensor, attention: PagedAttention) -> Tensor:
+        self.state.copy_(state)
+        if self.batch is not None:
+            self.batch.rewrite(attention.batch.host)
+        for step in self.steps:
+            step(attention)
+        return self.state
 
 
 class GraphedLayers:
@@ -66,12 +94,14 @@ class GraphedLayers:
         state_dtype: torch.dtype,
     ) -> None:
         self._layers = layers
+        self._specs = [layer.attention.shards[0].spec for layer in layers]
         self._gpu = gpu
-        self._passes_before_capture = _passes_before_capture(linears)
-        self._passes: Counter[_Shape] = Counter()
-        self._captured: dict[_Shape, tuple[Tensor, list[_Step]]] = {}
-        # Graphs run one at a time and leave their results in the buffers, so they share a pool.
-        self._pool = torch.cuda.graph_pool_handle()
+        self._may_capture = _NO_GRAPHS not in os.environ
+        self._timed_passes = _timed_passes(linears)
+        self._passes_by_rows: Counter[int] = Counter()
+        self._passes_by_shape: Counter[_Shape] = Counter()
+        self._replays: dict[_Shape, _Replay] = {}  # the one that was used last is at the end
+        self._pool: Any = None
         q = gpu.empty(MAX_GRAPH_ROWS, decoder.heads, decoder.head_dim)
         k = gpu.empty(MAX_GRAPH_ROWS, decoder.kv_heads, decoder.head_dim)
         self._buffers = _Buffers(
@@ -82,32 +112,68 @@ class GraphedLayers:
 
     def run(self, state: Tensor, attention: PagedAttention) -> Tensor:
         """Return the hidden state after the last layer. The next pass may overwrite it."""
-        shape = _shape_of(attention.batch)
-        if shape in self._captured:
-            fixed_state, steps = self._captured[shape]
-            fixed_state.copy_(state)
-            for step in steps:
-                step(attention)
-            return fixed_state
+        shape = self._shape_of(attention)
+        if shape in self._replays:
+            replay = self._replays[shape] = self._replays.pop(shape)
+            return replay(state, attention)
 
         for layer in self._layers:
             layer([state], [attention])
-        if shape is not None and len(self._captured) < _MAX_CAPTURED_SHAPES:
-            self._passes[shape] += 1
-            # This thread has just run the same calls, so none of them has anything left to set up.
-            if self._passes[shape] >= self._passes_before_capture:
-                self._captured[shape] = self._capture(attention)
+        # This thread has just made the same calls, so none of them has anything left to set up.
+        if self._may_capture and shape is not None and self._count_pass(shape):
+            self._add_replay(shape, attention)
         return state
 
-    def _capture(self, attention: PagedAttention) -> tuple[Tensor, list[_Step]]:
-        """Return the hidden state and the steps for passes of this one's shape. Nothing is run."""
-        buffers = self._buffers.first(attention.batch.host.rows)
-        steps = [step for layer in self._layers for step in _steps_of(layer, buffers)]
-        replayed_steps: list[_Step] = []
-        for can_capture, pairs in itertools.groupby(steps, key=lambda pair: pair[0]):
-            run = [step for _, step in pairs]
-            replayed_steps += [self._graph_of(run, attention)] if can_capture else run
-        return buffers.state, replayed_steps
+    def _shape_of(self, attention: PagedAttention) -> _Shape | None:
+        """Return None for a pass that is too long to gain, or that mixes adapters."""
+        batch = attention.batch
+        if batch.host.rows > MAX_GRAPH_ROWS:
+            return None
+        if any(mask is not None for mask in batch.adapters.values()):
+            return None
+        return _Shape(batch.host.rows, tuple(batch.adapters), attention.layout(self._specs))
+
+    def _count_pass(self, shape: _Shape) -> bool:
+        """Count a pass that was queued as usual, and return whether to capture its shape."""
+        self._passes_by_rows[shape.rows] += 1
+        self._passes_by_shape[shape] += 1
+        if self._passes_by_rows[shape.rows] < self._timed_passes:
+            return False
+        if self._passes_by_shape[shape] < _PASSES_BEFORE_CAPTURE:
+            return False
+        del self._passes_by_shape[shape]  # if its graphs are dropped, it must earn new ones
+        return True
+
+    def _add_replay(self, shape: _Shape, attention: PagedAttention) -> None:
+        # Graphs run one at a time and leave their results in the buffers, so they share a pool of
+        # memory. A pool cannot be used again once its last graph has gone.
+        if not self._replays:
+            self._pool = torch.cuda.graph_pool_handle()
+        try:
+            self._replays[shape] = self._capture(shape, attention)
+        except RuntimeError as error:
+            if "during capture" not in str(error):
+                raise
+            self._may_capture = False
+            raise BackendError(
+                "A CUDA graph could not be captured, most likely because another thread waited for "
+                f"the whole GPU, as torch.cuda.synchronize() does. Set {_NO_GRAPHS}=1."
+            ) from error
+        if len(self._replays) > _KEPT_SHAPES:
+            del self._replays[next(iter(self._replays))]
+
+    def _capture(self, shape: _Shape, attention: PagedAttention) -> _Replay:
+        """Return the replay of a pass that has just run. Nothing runs again."""
+        buffers = self._buffers.first(shape.rows)
+        holds_attention = shape.attention_layout is not None
+        pairs = (
+            pair for layer in self._layers for pair in _steps_of(layer, buffers, holds_attention)
+        )
+        steps: list[_Step] = []
+        for is_held, alike in itertools.groupby(pairs, key=lambda pair: pair[0]):
+            run = [step for _, step in alike]
+            steps += [self._graph_of(run, attention)] if is_held else run
+        return _Replay(steps, buffers.state, attention.batch if holds_attention else None)
 
     def _graph_of(self, steps: Sequence[_Step], attention: PagedAttention) -> _Step:
         graph: Any = torch.cuda.CUDAGraph()
@@ -124,17 +190,10 @@ class GraphedLayers:
         return lambda _: graph.replay()
 
 
-def _shape_of(batch: GpuBatch) -> _Shape | None:
-    """Return None for a pass that is too long to gain, or whose rows differ in their adapter."""
-    if batch.host.rows > MAX_GRAPH_ROWS:
-        return None
-    if any(mask is not None for mask in batch.adapters.values()):
-        return None
-    return batch.host.rows, tuple(batch.adapters)
-
-
-def _steps_of(layer: GpuLayer, buffers: _Buffers) -> Iterator[tuple[bool, _Step]]:
-    """Yield a layer's steps in order, each after whether a graph can hold it."""
+def _steps_of(
+    layer: GpuLayer, buffers: _Buffers, holds_attention: bool
+) -> Iterator[tuple[bool, _Step]]:
+    """Yield a layer's steps in order, each after whether a graph is to hold it."""
     block, states = layer.attention, [buffers.state]
 
     def project(attention: PagedAttention) -> None:
@@ -150,15 +209,15 @@ def _steps_of(layer: GpuLayer, buffers: _Buffers) -> Iterator[tuple[bool, _Step]
         layer.mlp.add_output(states, [attention.batch])
 
     yield True, project
-    yield False, attend
+    yield holds_attention, attend
     additions = [(True, add_attention), (isinstance(layer.mlp, MlpBlock), add_mlp)]
     yield from reversed(additions) if layer.is_parallel else additions
 
 
-def _passes_before_capture(linears: Iterable[Linear]) -> int:
-    """Return how many passes of a shape must have run, given the linears that graphs will hold."""
-    products_by_shape = Counter(
+def _timed_passes(linears: Iterable[Linear]) -> int:
+    """Return in how many passes of some number of rows the EXL2 kernel will time these linears."""
+    products_by_size = Counter(
         (linear.inputs, linear.outputs) for linear in linears if kernel_for(linear) == "exl2"
     )
-    timed_passes = (math.ceil(_TIMED_EXL2_PRODUCTS / n) for n in products_by_shape.values())
-    return max(_MIN_PASSES_BEFORE_CAPTURE, max(timed_passes, default=0))
+    rarest = min(products_by_size.values(), default=math.inf)
+    return math.ceil(_TIMED_EXL2_PRODUCTS / rarest)
