@@ -21,7 +21,7 @@ SAMPLING: dict[str, Any] = {
     "seed": 0,
     "ignore_eos": True,
 }
-# exllamav2 captures a CUDA graph on the 205th pass of each shape.
+# exllamav2 captures its CUDA graphs on the 205th pass of each shape, and exlkit sooner.
 GRAPH_WARM_UP = 256
 CPU_WARM_UP = (Case(64, 0), Case(0, 16))
 

@@ -23,7 +23,7 @@ _TEXT = (
 # Over 32 rows a pass takes other kernels than a decode step does.
 _PROMPT_TOKENS = 48
 _DECODE_STEPS = 12
-# After 205 steps of one shape, exllamav2 captures a CUDA graph and replays it from then on.
+# Within 200 steps of one shape, the backend captures its CUDA graphs and then replays them.
 _WARM_UP_STEPS = 210
 # By `cache_bits`, the largest relative error that rounding explains. A fault gives far more.
 _LIMITS = {16: 0.06, 8: 0.06, 6: 0.15, 4: 0.25}

@@ -14,7 +14,7 @@ GIB = 1 << 30
 GREEDY = {"temperature": 0, "ignore_eos": True}
 ATTENTIONS = ["flash-attn", "torch paged attention", "torch attention"]
 TOLERANCE = 0.01
-GRAPH_AFTER = 205  # calls of one shape, after which exllamav2 captures a CUDA graph
+GRAPH_AFTER = 200  # passes of one shape, after which any model replays CUDA graphs
 # Room for the five sequences of `errors_every_way`.
 FIVE_PAGES = {"context": 256, "cache_tokens": 1280}
 

@@ -187,6 +187,17 @@ def test_only_the_first_pass_claims_the_planned_memory_in_one_block(load, preten
     assert peaks[1] < share.total_bytes - (2 << 20) < peaks[0] <= share.total_bytes
 
 
+def test_that_block_is_claimed_again_after_another_load_has_released_it(load, pretend):
+    with load(GPTQ, context=32768) as model:
+        (share,) = model.info.gpu_plan
+        backend_of(model).forward([Span([5], 0, [0], 1)])
+        with load(EXL2):
+            pass
+        torch.cuda.reset_peak_memory_stats(0)
+        backend_of(model).forward([Span([5], 0, [0], 1)])
+        assert share.total_bytes - (2 << 20) < pretend.devices.peak[0] <= share.total_bytes
+
+
 def test_a_second_model_is_not_given_the_first_one_s_working_memory(load, pretend):
     with load(GPTQ, context=32768) as first:
         (share,) = first.info.gpu_plan

@@ -94,9 +94,6 @@ class ExllamaBackend:
             with suppress(Exception):  # the first error is the one to report
                 self._free()
             raise
-        # Working memory is claimed only when the first pass runs, since a draft model's tensors
-        # would otherwise be cut from it as they load.
-        self._unclaimed = list(self._gpus)
         for share, gpu, before in zip(shares, self._gpus, held_before, strict=True):
             held = torch.cuda.memory_allocated(share.device) - before
             _log.info("%s; %s held now", share, size(held))
@@ -111,21 +108,20 @@ class ExllamaBackend:
         self.description = f"exllamav2 ({', '.join(notes)})"
 
     def forward(self, spans: Sequence[Span]) -> NDArray[np.float32]:
-        if self._unclaimed:
-            self._run(self._claim_working_memory)
-        return self._run(lambda: self._model.forward(spans))
+        return self._run(lambda: self._forward(spans))
 
     def copy(self, source: int, target: int, count: int) -> None:
         self._run(lambda: self._model.copy_page(source, target))
 
     def close(self) -> None:
         del self._model
-        self._unclaimed.clear()
         self._free()
 
-    def _claim_working_memory(self) -> None:
-        while self._unclaimed:
-            self._unclaimed.pop().claim_working_memory()
+    def _forward(self, spans: Sequence[Span]) -> NDArray[np.float32]:
+        # Claimed at load, this memory would be cut up by a draft model's tensors.
+        for gpu in self._gpus:
+            gpu.claim_working_memory()
+        return self._model.forward(spans)
 
     def _free(self) -> None:
         with working_on(self._indexes):

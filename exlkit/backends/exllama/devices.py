@@ -43,6 +43,7 @@ class Gpu:
         self._unreserved = self.empty(weight_bytes, dtype=torch.uint8)
         self._native: list[tuple[Callable[[int], None], int, tuple[Any, ...]]] = []
         self.working_bytes = 0  # what the plan leaves for a pass, once the model is loaded
+        self.has_working_memory = False
         _in_use.add(self)
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.half) -> Tensor:
@@ -74,6 +75,9 @@ class Gpu:
         torch splits its blocks but never joins two. A tensor that grows from pass to pass would
         otherwise take a new block at each size, and the old ones would pile up far past the plan.
         """
+        if self.has_working_memory:
+            return
+        self.has_working_memory = True
         block_bytes = self.working_bytes - self.working_bytes % _ALLOCATION_STEP
         with suppress(torch.cuda.OutOfMemoryError):  # a short pass may still fit
             self.empty(block_bytes, dtype=torch.uint8)
@@ -106,6 +110,8 @@ def release_cached_memory() -> None:
     """Return torch's free blocks to the driver, which must not happen during a capture."""
     with _one_at_a_time:
         torch.cuda.empty_cache()
+        for gpu in _in_use:
+            gpu.has_working_memory = False
 
 
 @cache
