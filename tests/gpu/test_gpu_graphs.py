@@ -10,7 +10,6 @@ from checks import (
     ATTENTIONS,
     FIVE_PAGES,
     GREEDY,
-    TOLERANCE,
     assert_greedy,
     assert_right_every_way,
     build,
@@ -76,34 +75,32 @@ def test_replays_in_each_kind_of_layer(name, load, real_kernels, replays, captur
         assert_replays_are_right(model, replays, *stored_expected(folder.name))
 
 
-@pytest.mark.parametrize("bits", [8, 16])
 @pytest.mark.parametrize("name", ["granite", "gemma2", "cohere"])
 def test_replays_of_blocks_that_are_not_fused(
-    name, bits, load, real_kernels, replays, capture_at_once, tmp_path
+    name, load, real_kernels, replays, capture_at_once, tmp_path
 ):
-    expected_model = build(tmp_path, **BUILT_MODELS[name])
-    if bits < 16:
-        expected_model = quantize(tmp_path, bits)
+    build(tmp_path, **BUILT_MODELS[name])
+    expected_model = quantize(tmp_path, bits=8)
     with load(tmp_path, **FIVE_PAGES) as model:
         assert_replays_are_right(model, replays, IDS, reference.logits(expected_model, IDS))
 
 
-@quick
-def test_each_adapter_has_graphs_of_its_own(load, real_kernels, replays, capture_at_once):
-    cases = {name: stored_expected(name) for name in STORED_ADAPTERS} | {None: expected(GPTQ.name)}
-    adapters = {name: STORED / name for name in STORED_ADAPTERS}
-    with load(GPTQ, lora=adapters, **FIVE_PAGES) as model:
-        for name, (ids, logits) in cases.items():
-            assert_replays_are_right(model, replays, ids, logits, adapter=name)
+def test_linears_that_call_cublas_are_in_no_graph(load, replays, capture_at_once, tmp_path):
+    build(tmp_path)
+    with load(tmp_path, **FIVE_PAGES) as model:
+        run_passes(model, 2, rows=1)
+        assert not replays
 
+
+@quick
+def test_an_adapter_does_not_take_the_base_model_s_graphs(
+    load, real_kernels, replays, capture_at_once
+):
+    name = next(iter(STORED_ADAPTERS))
+    with load(GPTQ, lora={name: STORED / name}, **FIVE_PAGES) as model:
+        assert_replays_are_right(model, replays, *expected(GPTQ.name))
         replays.clear()
-        for names in (list(cases), list(cases)[::-1]):
-            spans = [
-                Span(cases[name][0][:1], 0, [page], 1, adapter=name)
-                for page, name in enumerate(names)
-            ]
-            for name, found in zip(names, backend_of(model).forward(spans), strict=True):
-                assert relative_error(found, cases[name][1][0]) < TOLERANCE
+        assert_right_every_way(model, *stored_expected(name), adapter=name)
         assert not replays
 
 
@@ -142,7 +139,8 @@ def test_one_graph_with_flash_attn_follows_a_sequence_past_its_window_and_its_pa
     if cache_bits < 16:
         request.getfixturevalue("real_kernels")
     ids = random_ids(300)
-    logits = reference.logits(build(tmp_path, model_type="mistral", sliding_window=window), ids)
+    build(tmp_path, model_type="mistral", sliding_window=window)
+    logits = reference.logits(quantize(tmp_path), ids)
     with load(
         tmp_path, gpu_split=[1], context=512, cache_tokens=1024, cache_bits=cache_bits
     ) as model:
@@ -178,20 +176,29 @@ def test_graphs_can_be_switched_off(load, replays, capture_at_once, monkeypatch)
         assert not replays
 
 
-def test_a_spoilt_capture_names_the_switch_and_is_the_last(
-    load, pretend, capture_at_once, monkeypatch
-):
+def fail_captures(monkeypatch, kind, message):
     capture_end = torch.cuda.CUDAGraph.capture_end
 
     def fail(graph):
         capture_end(graph)
-        raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
+        raise kind(message)
 
     monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_end", fail)
+
+
+def test_a_spoilt_capture_names_the_switch(load, pretend, capture_at_once, monkeypatch):
+    fail_captures(monkeypatch, RuntimeError, "CUDA error: a previous error during capture")
+    with load(GPTQ) as model, pytest.raises(exlkit.BackendError, match="EXLLAMA_NO_GRAPHS=1"):
+        run_passes(model, 1, rows=1)
+
+
+def test_a_capture_that_runs_out_of_memory_costs_no_pass(
+    load, replays, capture_at_once, monkeypatch, caplog
+):
+    fail_captures(monkeypatch, torch.OutOfMemoryError, "CUDA out of memory.")
     with load(GPTQ, gpu_split=[1], **FIVE_PAGES) as model:
-        with pytest.raises(exlkit.BackendError, match="Set EXLLAMA_NO_GRAPHS=1"):
-            run_passes(model, 1, rows=1)
         assert_right_every_way(model, *expected(GPTQ.name))
+        assert not replays and caplog.text.count("no memory for more CUDA graphs") == 1
 
 
 def test_a_replayed_pass_still_finds_nan(load, replays, capture_at_once):
@@ -218,18 +225,26 @@ def test_a_model_captures_while_another_is_loaded_run_and_closed(load, replays, 
         assert replays
 
 
-def test_the_program_can_still_replay_random_numbers_of_its_own(
-    load, devices, replays, capture_at_once
+@pytest.mark.parametrize("in_inference_mode", [False, True])
+@pytest.mark.parametrize("comes_first", [False, True])
+def test_the_program_can_replay_random_numbers_of_its_own(
+    comes_first, in_inference_mode, load, devices, replays, capture_at_once
 ):
-    """All graphs on a GPU share two tensors of torch's generator, which the first capture makes."""
+    """Before torch 2.13, all graphs on a GPU share two tensors that the first of them makes."""
     if devices != "real":
         pytest.skip("it needs torch's own graphs")
-    with load(GPTQ, **FIVE_PAGES) as model:
-        run_passes(model, 2, rows=1)
-        assert replays
+
+    @torch.inference_mode(in_inference_mode)
+    def replay_noise():
         graph, noise = torch.cuda.CUDAGraph(), torch.zeros(100, device="cuda:0")
         with torch.cuda.graph(graph):
             noise.uniform_(1, 2)
         graph.replay()
         assert noise.min().item() >= 1
-        del graph, noise
+        return graph
+
+    with load(GPTQ, **FIVE_PAGES) as model:
+        graph = replay_noise() if comes_first else None
+        assert_replays_are_right(model, replays, *expected(GPTQ.name))
+        graph = replay_noise()
+        del graph

@@ -97,25 +97,25 @@ class GpuBatch:
     def __init__(self, host: Batch, gpu: Gpu) -> None:
         self.host = host
         self.gpu = gpu
+        self._uploaded: dict[str, Tensor] = {}  # by the name of the host's array
 
     def rewrite(self, host: Batch) -> None:
         """Take another pass's values into the same tensors. Its spans must have the same shapes."""
         self.host = host
-        for name in ("starts", "ends", "page_table", "new_slots"):
-            if name in vars(self):  # it has been uploaded
-                getattr(self, name).copy_(torch.from_numpy(getattr(host, name)), non_blocking=True)
+        for name, tensor in self._uploaded.items():
+            tensor.copy_(torch.from_numpy(getattr(host, name)), non_blocking=True)
 
     @cached_property
     def starts(self) -> Tensor:
-        return self.gpu.upload(self.host.starts)
+        return self._upload("starts")
 
     @cached_property
     def ends(self) -> Tensor:
-        return self.gpu.upload(self.host.ends)
+        return self._upload("ends")
 
     @cached_property
     def page_table(self) -> Tensor:
-        return self.gpu.upload(self.host.page_table)
+        return self._upload("page_table")
 
     @cached_property
     def groups(self) -> list[tuple[Group, Tensor, Tensor]]:
@@ -127,7 +127,7 @@ class GpuBatch:
 
     @cached_property
     def new_slots(self) -> Tensor:
-        return self.gpu.upload(self.host.new_slots)
+        return self._upload("new_slots")
 
     @cached_property
     def adapters(self) -> AdapterMasks:
@@ -139,3 +139,7 @@ class GpuBatch:
             is_unused = np.array([other != name for other in names])[self.host.span_of_row]
             masks[name] = self.gpu.upload(is_unused[:, None]) if is_unused.any() else None
         return masks
+
+    def _upload(self, name: str) -> Tensor:
+        self._uploaded[name] = self.gpu.upload(getattr(self.host, name))
+        return self._uploaded[name]

@@ -52,13 +52,13 @@ class AttentionBlock:
             attended.append(attend_heads(shard, heads, attention))
         return attended
 
-    def project_into(self, heads: Heads, state: Tensor, adapters: AdapterMasks) -> None:
-        """Write the queries, keys and values of a block that has one shard."""
-        if self._fused and self._fused.takes(adapters):
-            self._fused.project_into(heads, state, adapters)
+    def project_into(self, heads: Heads, state: Tensor) -> None:
+        """Write the queries, keys and values of a block that has one shard, with no adapter."""
+        if self._fused:
+            self._fused.project_into(heads, state, {})
             return
         (shard,) = self.shards
-        for target, projected in zip(heads, _project(shard, state, adapters), strict=True):
+        for target, projected in zip(heads, _project(shard, state, {}), strict=True):
             target.copy_(projected)
 
     def add_output(

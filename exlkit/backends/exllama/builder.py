@@ -8,6 +8,7 @@ import torch
 from exlkit.backends.exllama.blocks import AttentionBlock, ExpertsBlock, GpuLayer, MlpBlock
 from exlkit.backends.exllama.cache import KvCache
 from exlkit.backends.exllama.devices import Gpu
+from exlkit.backends.exllama.formats import kernel_for
 from exlkit.backends.exllama.graphs import GraphedLayers
 from exlkit.backends.exllama.linears import GpuNorm
 from exlkit.backends.exllama.loader import Target, WeightLoader
@@ -62,13 +63,15 @@ class DecoderBuilder:
         stage.specs.append(layer)
 
     def graphed(self, stage: Stage) -> GraphedLayers | None:
-        """Return a finished stage's layers with CUDA graphs, if it has some on a single GPU."""
+        """Return a finished stage's layers with CUDA graphs, or None if they cannot have any."""
         if len(stage.gpus) > 1 or not stage.layers:
             return None
         attentions = [layer.attention for layer in stage.specs]
         dense_mlps = [layer.mlp for layer in stage.specs if isinstance(layer.mlp, Mlp)]
         blocks: list[Attention | Mlp] = [*attentions, *dense_mlps]
         linears = [self._loader.header(part) for block in blocks for part in block.projections()]
+        if any(kernel_for(linear) == "fp16" for linear in linears):
+            return None
         return GraphedLayers(stage.layers, linears, self._decoder, stage.gpus[0], self.state_dtype)
 
     def head(self, targets: Sequence[Target]) -> list[HeadShard]:

@@ -3,15 +3,19 @@
 A graph fixes the arguments of its kernels, and cannot wait for the host. That leaves out experts,
 which wait for their router, and any attention whose arguments change with every token. Those are
 queued as usual, and all that lies between two of them becomes one graph.
+
+No graph calls cuBLAS, because torch may free cuBLAS's workspace whenever any graph is destroyed.
+That rules out adapters, FP16 linears, and passes of more than `MAX_GRAPH_ROWS`.
 """
 
 import itertools
+import logging
 import math
 import os
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,19 +29,27 @@ from exlkit.backends.exllama.placement import MAX_GRAPH_ROWS
 from exlkit.backends.exllama.shards import Heads
 from exlkit.checkpoint.weights import Linear
 from exlkit.families.decoder import Decoder
-from exlkit.util.errors import BackendError
+from exlkit.util.errors import BackendError, is_out_of_gpu_memory
 
 # exllamav2's own switch, which it takes for set whatever its value.
 _NO_GRAPHS = "EXLLAMA_NO_GRAPHS"
 # A capture costs about what this many replays save, so a shape that seldom comes loses little.
 _PASSES_BEFORE_CAPTURE = 4
-# The EXL2 kernel times its first products of each size, and a capture cannot wait for a timing.
+# The EXL2 kernel times its first products of each size that have few rows, and a capture cannot
+# wait for a timing.
 _TIMED_EXL2_PRODUCTS = 200
+_TIMED_EXL2_ROWS = 4
 # The driver takes memory for graphs, so only those of the shapes that were used last are kept.
 _KEPT_SHAPES = 32
 
-# Queues a part of a pass.
-_Step = Callable[[PagedAttention], None]
+_log = logging.getLogger(__name__)
+
+
+class _Step(NamedTuple):
+    """A part of a pass."""
+
+    queue: Callable[[PagedAttention], None]
+    is_for_graph: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +57,6 @@ class _Shape:
     """All that two passes must have in common for the same graphs to serve them."""
 
     rows: int
-    adapters: tuple[str, ...]  # the one that all rows use, if any
     attention_layout: Hashable | None  # None where attention stays out of the graphs
 
 
@@ -68,21 +79,21 @@ class _Replay:
 
     steps: list[_Step]
     state: Tensor
-    batch: GpuBatch | None
+    batch: GpuBatch | None  # kept alive here, if the graphs hold attention and so read it
 
     def __call__(self, state: Tensor, attention: PagedAttention) -> Tensor:
         self.state.copy_(state)
         if self.batch is not None:
             self.batch.rewrite(attention.batch.host)
         for step in self.steps:
-            step(attention)
+            step.queue(attention)
         return self.state
 
 
 class GraphedLayers:
     """Runs consecutive layers that are whole on one GPU.
 
-    `linears` are the headers of their attention blocks and dense MLPs.
+    `linears` are the headers of their attention blocks and dense MLPs, and none may run as FP16.
     """
 
     def __init__(
@@ -111,7 +122,10 @@ class GraphedLayers:
         )
 
     def run(self, state: Tensor, attention: PagedAttention) -> Tensor:
-        """Return the hidden state after the last layer. The next pass may overwrite it."""
+        """Return the hidden state after the last layer, which holds until the next pass.
+
+        `state` may be overwritten.
+        """
         shape = self._shape_of(attention)
         if shape in self._replays:
             replay = self._replays[shape] = self._replays.pop(shape)
@@ -125,19 +139,17 @@ class GraphedLayers:
         return state
 
     def _shape_of(self, attention: PagedAttention) -> _Shape | None:
-        """Return None for a pass that is too long to gain, or that mixes adapters."""
+        """Return None for a pass that would call cuBLAS."""
         batch = attention.batch
-        if batch.host.rows > MAX_GRAPH_ROWS:
+        if batch.host.rows > MAX_GRAPH_ROWS or batch.adapters:
             return None
-        if any(mask is not None for mask in batch.adapters.values()):
-            return None
-        return _Shape(batch.host.rows, tuple(batch.adapters), attention.layout(self._specs))
+        return _Shape(batch.host.rows, attention.layout(self._specs))
 
     def _count_pass(self, shape: _Shape) -> bool:
         """Count a pass that was queued as usual, and return whether to capture its shape."""
         self._passes_by_rows[shape.rows] += 1
         self._passes_by_shape[shape] += 1
-        if self._passes_by_rows[shape.rows] < self._timed_passes:
+        if shape.rows <= _TIMED_EXL2_ROWS and self._passes_by_rows[shape.rows] < self._timed_passes:
             return False
         if self._passes_by_shape[shape] < _PASSES_BEFORE_CAPTURE:
             return False
@@ -152,13 +164,14 @@ class GraphedLayers:
         try:
             self._replays[shape] = self._capture(shape, attention)
         except RuntimeError as error:
-            if "during capture" not in str(error):
-                raise
             self._may_capture = False
-            raise BackendError(
-                "A CUDA graph could not be captured, most likely because another thread waited for "
-                f"the whole GPU, as torch.cuda.synchronize() does. Set {_NO_GRAPHS}=1."
-            ) from error
+            if not is_out_of_gpu_memory(error):
+                raise BackendError(
+                    "A CUDA graph could not be captured. That happens if another thread waits for "
+                    "the whole GPU, as torch.cuda.synchronize() does. Start the program again with "
+                    f"{_NO_GRAPHS}=1."
+                ) from error
+            _log.warning("GPU %d has no memory for more CUDA graphs.", self._gpu.index)
         if len(self._replays) > _KEPT_SHAPES:
             del self._replays[next(iter(self._replays))]
 
@@ -166,38 +179,49 @@ class GraphedLayers:
         """Return the replay of a pass that has just run. Nothing runs again."""
         buffers = self._buffers.first(shape.rows)
         holds_attention = shape.attention_layout is not None
-        pairs = (
-            pair for layer in self._layers for pair in _steps_of(layer, buffers, holds_attention)
+        all_steps = itertools.chain.from_iterable(
+            _steps_of(layer, buffers, holds_attention) for layer in self._layers
         )
         steps: list[_Step] = []
-        for is_held, alike in itertools.groupby(pairs, key=lambda pair: pair[0]):
-            run = [step for _, step in alike]
-            steps += [self._graph_of(run, attention)] if is_held else run
+        for is_for_graph, run in itertools.groupby(all_steps, key=lambda step: step.is_for_graph):
+            if is_for_graph:
+                steps.append(self._graph_of(run, attention))
+            else:
+                steps.extend(run)
         return _Replay(steps, buffers.state, attention.batch if holds_attention else None)
 
-    def _graph_of(self, steps: Sequence[_Step], attention: PagedAttention) -> _Step:
-        graph: Any = torch.cuda.CUDAGraph()
+    def _graph_of(self, steps: Iterable[_Step], attention: PagedAttention) -> _Step:
         with torch.cuda.device(self._gpu.index):
-            # In inference mode, torch would make tensors here that the program's own graphs could
-            # not update. Under the stricter error modes, a garbage collection can spoil a capture.
-            with torch.inference_mode(False):
-                graph.capture_begin(self._pool, capture_error_mode="relaxed")
+            graph = _new_graph(self._gpu)
+            # Under the stricter modes, a garbage collection on this thread can spoil a capture.
+            graph.capture_begin(self._pool, capture_error_mode="relaxed")
             try:
                 for step in steps:
-                    step(attention)
+                    step.queue(attention)
             finally:
                 graph.capture_end()
-        return lambda _: graph.replay()
+        return _Step(lambda _: graph.replay())
 
 
-def _steps_of(
-    layer: GpuLayer, buffers: _Buffers, holds_attention: bool
-) -> Iterator[tuple[bool, _Step]]:
-    """Yield a layer's steps in order, each after whether a graph is to hold it."""
+def _new_graph(gpu: Gpu) -> Any:
+    """Return an empty graph that does not get in the way of the program's own.
+
+    Before torch 2.13, all graphs on a GPU update two tensors of its random generator, which the
+    first of them makes. Made in inference mode, those could not be updated outside it.
+    """
+    graph: Any = torch.cuda.CUDAGraph()
+    if torch.__version__ < "2.13":  # torch compares this as a version
+        with torch.inference_mode(False):
+            graph.register_generator_state(torch.cuda.default_generators[gpu.index])
+    return graph
+
+
+def _steps_of(layer: GpuLayer, buffers: _Buffers, holds_attention: bool) -> Iterator[_Step]:
+    """Yield a layer's steps in order."""
     block, states = layer.attention, [buffers.state]
 
     def project(attention: PagedAttention) -> None:
-        block.project_into(buffers.heads, buffers.state, attention.batch.adapters)
+        block.project_into(buffers.heads, buffers.state)
 
     def attend(attention: PagedAttention) -> None:
         buffers.attended.copy_(attend_heads(block.shards[0], buffers.heads, attention))
@@ -208,9 +232,12 @@ def _steps_of(
     def add_mlp(attention: PagedAttention) -> None:
         layer.mlp.add_output(states, [attention.batch])
 
-    yield True, project
-    yield holds_attention, attend
-    additions = [(True, add_attention), (isinstance(layer.mlp, MlpBlock), add_mlp)]
+    yield _Step(project, is_for_graph=True)
+    yield _Step(attend, is_for_graph=holds_attention)
+    additions = [
+        _Step(add_attention, is_for_graph=True),
+        _Step(add_mlp, is_for_graph=isinstance(layer.mlp, MlpBlock)),
+    ]
     yield from reversed(additions) if layer.is_parallel else additions
 
 

@@ -122,6 +122,7 @@ class GpuModel:
     def _embed(self, batch: Batch) -> Tensor:
         """Return the hidden state before the first layer, on the host."""
         # torch reuses pinned memory, so a prompt's rows take no page faults, and they copy faster.
+        # Only a state that is widened from the table's FP16 goes without.
         shape = batch.rows, self._decoder.hidden_size
         if self._embedding is None:
             state = torch.empty(shape, dtype=self._dtype, pin_memory=True)

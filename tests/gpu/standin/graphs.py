@@ -35,6 +35,9 @@ class CUDAGraph:
     def __init__(self):
         self._calls = []
 
+    def register_generator_state(self, generator):
+        pass
+
     def capture_begin(self, pool, capture_error_mode):
         self._made, self._saved = [], {}
         self._mode = _Recorder().__enter__()
@@ -101,3 +104,4 @@ def _tensor_at(value, made):
 def install():
     torch.cuda.CUDAGraph = CUDAGraph
     torch.cuda.graph_pool_handle = object
+    torch.cuda.default_generators = (None,) * devices.COUNT
