@@ -1,6 +1,7 @@
 """Loads OpenAI-compatible servers with concurrent clients, and times their streamed replies."""
 
 import itertools
+import logging
 import random
 import statistics
 from collections import defaultdict
@@ -14,6 +15,8 @@ from kernels_bench.client import Client, Reply
 from kernels_bench.results import new_results, paired_ratio, percentiles_ms, summarize
 from kernels_bench.suite import Suite
 from kernels_bench.timed import SAMPLING
+
+_log = logging.getLogger("exlkit.bench")  # The command line shows only exlkit's loggers.
 
 _PERCENTILES = (50, 90, 99)
 # Most tokenizers have one token for each of these.
@@ -65,6 +68,7 @@ def run_server_suite(suite: Suite, progress: ShowProgress) -> dict[str, Any]:
         for row in rows[1:]:
             row |= paired_ratio(rows[0]["samples_ts"], row["samples_ts"], "first_server_ratio")
         results["rows"] += rows
+    _warn_of_short_replies(results["rows"])
     return results
 
 
@@ -121,3 +125,16 @@ def _make_row(client: Client, load: _Load, runs: Sequence[Sequence[Reply]]) -> d
     if prompt_counts:
         row["prompt_tokens"] = statistics.fmean(prompt_counts)
     return row
+
+
+def _warn_of_short_replies(rows: Sequence[dict[str, Any]]) -> None:
+    """Warn once for each server whose replies were shorter than their rows' names say."""
+    short_rows = {row["url"]: row for row in rows if row["generated_tokens"] < row["n_gen"]}
+    for url, row in short_rows.items():
+        _log.warning(
+            "%s gave replies of %g tokens on average in %s, so its rates are not for that length. "
+            "Check that it takes ignore_eos, reports usage, and has room in its context.",
+            url,
+            row["generated_tokens"],
+            row["test"],
+        )

@@ -10,6 +10,7 @@ from helpers import GPTQ
 from servers import serving_here
 
 import exlkit
+from exlkit.cli.main import main
 from kernels_bench import report
 
 PIECE = {"choices": [{"text": "a", "finish_reason": None}]}
@@ -78,6 +79,13 @@ def test_clients_call_at_once_and_the_key_is_not_stored(bench):
     for request in requests:
         assert (request["path"], request["key"]) == ("/v1/completions", "Bearer hush")
         assert request["model"] == "name" and request["ignore_eos"]
+
+
+@pytest.mark.parametrize(("asked", "warnings"), [(2, 0), (3, 1)])
+def test_replies_that_end_early_are_warned_of(asked, warnings, capsys):
+    with scripted([PIECE, PIECE, END]) as (url, _):
+        assert main(f"bench --url {url} -m name --clients 1,2 -n {asked} -r 1".split()) == 0
+    assert capsys.readouterr().err.count(f"{url} gave replies of 2 tokens") == warnings
 
 
 @pytest.mark.parametrize(
