@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 
 from exlkit.chat.messages import Json
-from exlkit.text.json_rules import JSON_RULES
+from exlkit.text.json_rules import for_llguidance
 from exlkit.text.table import TokenTable
 
 
@@ -56,14 +56,10 @@ class LarkWriter:
         return f"{before} {self.rule(f'/{pattern}{_escaped(closing)}/', is_lazy=True)}"
 
     def json_value(self, schema: Json, *, is_strict: bool) -> str:
-        """Match JSON in a schema. Each schema is compiled alone, so its $ref keeps its meaning.
-
-        Unless it is strict, keywords that cannot be enforced, such as uniqueItems, are ignored.
-        """
+        """Match JSON in a schema. Each schema is compiled alone, so its $ref keeps its meaning."""
         if self._simplify is not None and not is_strict:
             schema = self._simplify(schema)
-        rules = JSON_RULES | {"lenient": not is_strict}
-        return self.rule(f"%json {json.dumps(schema | {'x-guidance': rules})}")
+        return self.rule(f"%json {json.dumps(for_llguidance(schema, is_strict=is_strict))}")
 
     def _is_special(self, spelling: str) -> bool:
         return self._table.id_of(spelling) in self._table.special_ids

@@ -1,5 +1,7 @@
 import json
 import re
+from pathlib import Path
+from typing import Annotated
 
 import jsonschema
 import pydantic
@@ -72,12 +74,36 @@ def test_a_pydantic_class(model):
     assert Pet.model_validate_json(model.generate("x", schema=Pet, **HOT).text).legs <= 8
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_pydantic_takes_back_the_formats_that_it_writes(model, seed):
+    short = pydantic.Field(json_schema_extra={"maxLength": 4})
+
+    class Login(pydantic.BaseModel, extra="forbid"):
+        secret: Annotated[pydantic.SecretStr, short]
+
+    class Upload(pydantic.BaseModel, extra="forbid"):
+        format: Annotated[Path, short]
+        content: Annotated[bytes, short]
+        login: Login
+        ids: tuple[pydantic.UUID1, pydantic.UUID4 | pydantic.UUID5]
+
+    reply = model.generate("x", schema=Upload, **HOT | {"seed": seed, "max_tokens": 250})
+    first, second = Upload.model_validate_json(reply.text).ids
+    assert first.version == 1 and second.version in (4, 5)
+
+
+def test_a_constant_that_looks_like_a_schema_is_left_whole(model):
+    constant = {"type": "string", "format": "path"}
+    assert json.loads(model.generate("x", schema={"const": constant}, **HOT).text) == constant
+
+
 @pytest.mark.parametrize(
     ("options", "named"),
     [
-        ({"schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"schema": {"type": "array", "uniqueItems": True}}, "uniqueItems.*Leave that out"),
         ({"schema": {"not": {"type": "null"}, "x-guidance": {"lenient": True}}}, "not"),
-        ({"schema": {"type": "string", "format": "colour"}}, "colour"),
+        ({"schema": {"type": "string", "format": "colour"}}, "colour. Leave that out"),
+        ({"schema": {"type": "string", "format": "uuid4", "pattern": "^a"}}, "uuid4"),
         ({"schema": {"$ref": "file:///absent.json"}}, "cannot be enforced"),
         ({"schema": "{"}, "schema is"),
         (

@@ -23,7 +23,7 @@ from exlkit.generation.grammar.schema_check import check_has_parameters, check_i
 from exlkit.generation.grammar.trial import TrialRunner
 from exlkit.generation.grammar.vocabulary import Vocabulary
 from exlkit.generation.options import Options, constraint_name
-from exlkit.text.json_rules import JSON_RULES
+from exlkit.text.json_rules import for_llguidance
 from exlkit.text.table import TokenTable
 from exlkit.util.errors import RequestError
 from exlkit.util.task_thread import TaskThread
@@ -83,7 +83,7 @@ class Grammars:
         value = getattr(options, option)
         if option == "schema":
             check_is_schema(value)
-            value = value | {"x-guidance": JSON_RULES}
+            value = for_llguidance(value, is_strict=True)
         try:
             return self._compile(option, value)
         except RequestError as error:
@@ -225,4 +225,7 @@ def _brief(message: str) -> str:
     """Cut off the dump of its state with which llguidance ends an error."""
     if "Enable 'coerce_one_of'" in message:
         return _OVERLAPPING_ONE_OF
-    return message.partition("<state>")[0].strip()[:600]
+    brief = message.partition("<state>")[0].strip()[:600]
+    if brief.startswith(("Unknown format", "Unimplemented keys")):
+        return f"{brief}. Leave that out of the schema, and check the reply for it afterwards."
+    return brief
