@@ -18,7 +18,7 @@ from checks import (
     spread,
 )
 from family_models import BUILT_MODELS, STORED, STORED_ADAPTERS, stored_expected
-from helpers import EXL2, GPTQ, backend_of, expected, random_ids, relative_error
+from helpers import EXL2, GPTQ, backend_of, edit_tensors, expected, random_ids, relative_error
 
 import exlkit
 from exlkit.backends.protocol import Span
@@ -85,8 +85,12 @@ def test_replays_of_blocks_that_are_not_fused(
         assert_replays_are_right(model, replays, IDS, reference.logits(expected_model, IDS))
 
 
-def test_linears_that_call_cublas_are_in_no_graph(load, replays, capture_at_once, tmp_path):
+@pytest.mark.parametrize("cause", ["float weights", "one linear's irregular groups"])
+def test_linears_that_call_cublas_are_in_no_graph(cause, load, replays, capture_at_once, tmp_path):
     build(tmp_path)
+    if cause != "float weights":
+        quantize(tmp_path)
+        edit_tensors(tmp_path, lambda t: t["model.layers.1.mlp.up_proj.g_idx"][:5].fill(1))
     with load(tmp_path, **FIVE_PAGES) as model:
         run_passes(model, 2, rows=1)
         assert not replays

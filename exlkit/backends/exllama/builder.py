@@ -8,7 +8,6 @@ import torch
 from exlkit.backends.exllama.blocks import AttentionBlock, ExpertsBlock, GpuLayer, MlpBlock
 from exlkit.backends.exllama.cache import KvCache
 from exlkit.backends.exllama.devices import Gpu
-from exlkit.backends.exllama.formats import kernel_for
 from exlkit.backends.exllama.graphs import GraphedLayers
 from exlkit.backends.exllama.linears import GpuNorm
 from exlkit.backends.exllama.loader import Target, WeightLoader
@@ -69,9 +68,10 @@ class DecoderBuilder:
         attentions = [layer.attention for layer in stage.specs]
         dense_mlps = [layer.mlp for layer in stage.specs if isinstance(layer.mlp, Mlp)]
         blocks: list[Attention | Mlp] = [*attentions, *dense_mlps]
-        linears = [self._loader.header(part) for block in blocks for part in block.projections()]
-        if any(kernel_for(linear) == "fp16" for linear in linears):
+        projections = [part for block in blocks for part in block.projections()]
+        if any(map(self._loader.runs_as_fp16, projections)):
             return None
+        linears = map(self._loader.header, projections)
         return GraphedLayers(stage.layers, linears, self._decoder, stage.gpus[0], self.state_dtype)
 
     def head(self, targets: Sequence[Target]) -> list[HeadShard]:

@@ -42,10 +42,15 @@ class WeightLoader:
         self._weights = weights
         self._adapters = adapters
         self._has_warned = False
+        self._fp16_names: set[str] = set()
 
     def header(self, projection: Projection) -> Linear:
         """Return how the checkpoint stores a projection."""
         return self._weights.linears[projection.name]
+
+    def runs_as_fp16(self, projection: Projection) -> bool:
+        """Return whether a projection was loaded as FP16, which its header may not show."""
+        return projection.name in self._fp16_names
 
     def embedding(self) -> Tensor:
         """Return the embedding table, which stays on the host."""
@@ -119,6 +124,7 @@ class WeightLoader:
                 "memory than was planned.",
                 name,
             )
+        self._fp16_names.add(name)
         weight = self._weights.read(name)
         floats = weight.decode() if isinstance(weight, QuantizedWeight) else weight
         return self._to_half(floats, name)
