@@ -229,6 +229,22 @@ def test_a_model_captures_while_another_is_loaded_run_and_closed(load, replays, 
         assert replays
 
 
+def test_a_closing_model_destroys_no_graph_while_another_could_capture(
+    load, pretend, capture_at_once, monkeypatch
+):
+    from exlkit.backends.exllama.devices import _one_at_a_time
+
+    was_alone = []
+
+    def destroy(graph):
+        was_alone.append(_one_at_a_time._is_owned())
+
+    with load(GPTQ, **FIVE_PAGES) as model:
+        run_passes(model, 1, rows=1)
+        monkeypatch.setattr(torch.cuda.CUDAGraph, "__del__", destroy, raising=False)
+    assert was_alone and all(was_alone)
+
+
 @pytest.mark.parametrize("in_inference_mode", [False, True])
 @pytest.mark.parametrize("comes_first", [False, True])
 def test_the_program_can_replay_random_numbers_of_its_own(

@@ -114,8 +114,10 @@ class ExllamaBackend:
         self._run(lambda: self._model.copy_page(source, target))
 
     def close(self) -> None:
-        del self._model
-        self._free()
+        # Before torch 2.13, a graph must not be destroyed while another model begins a capture.
+        with working_on(self._indexes):
+            del self._model
+            self._free()
 
     def _forward(self, spans: Sequence[Span]) -> NDArray[np.float32]:
         # Claimed at load, this memory would be cut up by a draft model's tensors.
