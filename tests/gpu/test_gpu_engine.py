@@ -198,6 +198,35 @@ def test_that_block_is_claimed_again_after_another_load_has_released_it(load, pr
         assert share.total_bytes - (2 << 20) < pretend.devices.peak[0] <= share.total_bytes
 
 
+def test_cublas_takes_its_workspace_while_no_model_s_block_is_in_torch_s_cache(
+    load, pretend, monkeypatch
+):
+    """torch would cut the workspace from that block, and could then never release the block."""
+    block_was_claimed = []
+
+    def take_workspace():
+        block_was_claimed.append(pretend.devices.peak[0] > pretend.devices.allocated[0] + (1 << 20))
+
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: torch.cuda.reset_peak_memory_stats(0))
+    monkeypatch.setattr(torch.cuda, "current_blas_handle", take_workspace)
+    with load(GPTQ, context=32768) as first, load(GPTQ, context=32768) as second:
+        for model in (first, second):
+            backend_of(model).forward([Span([5], 0, [0], 1)])
+    assert block_was_claimed == [False, False]
+
+
+def test_a_smaller_model_claims_the_block_that_a_larger_one_will_share(load, pretend):
+    """torch would keep a smaller block beside the larger one."""
+
+    def claimed_by(model):
+        torch.cuda.reset_peak_memory_stats(0)
+        backend_of(model).forward([Span([5], 0, [0], 1)])
+        return pretend.devices.peak[0] - pretend.devices.allocated[0]
+
+    with load(GPTQ, context=32768) as larger, load(GPTQ, context=256) as smaller:
+        assert claimed_by(smaller) == claimed_by(larger) > 1 << 20
+
+
 def test_a_second_model_is_not_given_the_first_one_s_working_memory(load, pretend):
     with load(GPTQ, context=32768) as first:
         (share,) = first.info.gpu_plan

@@ -76,6 +76,22 @@ def test_torch_keeps_no_more_than_the_plan_while_passes_grow(folder, load, devic
         assert torch.cuda.memory_reserved(0) - before < share.total_bytes + 256 * MIB
 
 
+def test_torch_holds_one_working_block_and_gives_it_back(folder, devices):
+    """This does without `load`, whose count of the memory frees cuBLAS's workspaces."""
+    context = 131072 if devices == "real" else 512
+    settings = {"backend": "exllamav2", "gpu_split": [1000]}
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved(0)
+    with exlkit.load(folder, context=context, **settings) as model:
+        (share,) = model.info.gpu_plan
+        with exlkit.load(folder, context=512, **settings) as other:
+            for one in (model, other):
+                one.generate([5, 6], max_tokens=2)
+        model.generate([5, 6], max_tokens=2)
+        assert torch.cuda.memory_reserved(0) - before < share.total_bytes + 256 * MIB
+    assert torch.cuda.memory_reserved(0) - before < 256 * MIB
+
+
 def test_a_model_runs_on_a_gpu_that_has_only_the_planned_memory(folder, load, devices):
     from exlkit.backends.exllama.backend import RESERVE_BYTES
 

@@ -60,6 +60,7 @@ class ExllamaBackend:
         shares = [share for share in shares if share.layers or share.has_head]
         self._indexes = [share.device for share in shares]
         self._gpus: list[Gpu] = []
+        self._has_run = False
         max_tokens = pass_tokens(cache.tokens)
         self.limits = Limits(
             page_size=PAGE_SIZE,
@@ -120,6 +121,9 @@ class ExllamaBackend:
             self._free()
 
     def _forward(self, spans: Sequence[Span]) -> NDArray[np.float32]:
+        if not self._has_run:
+            self._has_run = True
+            release_cached_memory()  # or cuBLAS would cut its workspace from another model's block
         # Claimed at load, this memory would be cut up by a draft model's tensors.
         for gpu in self._gpus:
             gpu.claim_working_memory()

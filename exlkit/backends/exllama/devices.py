@@ -78,7 +78,12 @@ class Gpu:
         if self.has_working_memory:
             return
         self.has_working_memory = True
-        block_bytes = self.working_bytes - self.working_bytes % _ALLOCATION_STEP
+        # This makes the thread's cuBLAS workspace, which torch keeps. Made during the pass, that
+        # would be cut from the block, and torch releases only blocks that are wholly free.
+        with torch.cuda.device(self.index):
+            current_blas_handle: Any = torch.cuda.current_blas_handle
+            current_blas_handle()
+        block_bytes = _working_bytes(self.index) // _ALLOCATION_STEP * _ALLOCATION_STEP
         with suppress(torch.cuda.OutOfMemoryError):  # a short pass may still fit
             self.empty(block_bytes, dtype=torch.uint8)
 
@@ -100,10 +105,14 @@ def spare_bytes(index: int) -> int:
     """Return what a GPU has free, less what the open models' passes will still need of it."""
     with _one_at_a_time:
         free = torch.cuda.mem_get_info(index)[0]
-        # Passes run one at a time, and take what torch has cached before they take more.
-        working = max((gpu.working_bytes for gpu in _in_use if gpu.index == index), default=0)
+        # Passes take what torch has cached before they take more.
         cached = torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
-    return int(free - max(0, working - cached))
+        return int(free - max(0, _working_bytes(index) - cached))
+
+
+def _working_bytes(index: int) -> int:
+    """Return what the open models' passes need of a GPU. They run one at a time, and share it."""
+    return max((gpu.working_bytes for gpu in _in_use if gpu.index == index), default=0)
 
 
 def release_cached_memory() -> None:

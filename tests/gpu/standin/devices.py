@@ -193,6 +193,7 @@ def install():
     }
     replacements |= dict.fromkeys(["stream", "device"], lambda _: contextlib.nullcontext())
     replacements |= dict.fromkeys(["set_stream", "set_device", "empty_cache"], lambda *_: None)
+    replacements["current_blas_handle"] = lambda: 1
     for name, replacement in replacements.items():
         setattr(torch.cuda, name, replacement)
 
