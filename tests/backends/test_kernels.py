@@ -59,6 +59,17 @@ def test_mixed_widths_and_odd_shapes(runtime):
         assert np.array_equal(found[-1:], multiply(runtime, weight, rows[-1:], bias=bias))
 
 
+@pytest.mark.parametrize("inputs", [512, 2048])
+def test_long_passes_through_several_panels_equal_single_batches(runtime, inputs):
+    """The matrix has 2.3 MB, so its last panel is narrow, as are its last strip and batch."""
+    rng = np.random.default_rng(inputs)
+    weight, _ = weight_of(rng, [(8, 128)] * (inputs // 128), 2_300_000 // inputs)
+    matrix = pack(runtime, weight)
+    rows = rng.normal(size=(70, inputs)).astype(np.float32)
+    batches = [runtime.multiply(matrix, rows[first : first + 32]) for first in (0, 32, 64)]
+    assert np.array_equal(runtime.multiply(matrix, rows), np.concatenate(batches))
+
+
 def test_matrices_that_share_their_banks_give_what_they_do_alone(runtime):
     rng = np.random.default_rng(0)
     first, _ = weight_of(rng, [(6, 32), (4, 300), (3, 20)], 300)

@@ -5,8 +5,6 @@
 namespace exlkit {
 namespace {
 
-// Weights read by one task: enough to hide the cost of claiming it, few enough to balance threads.
-constexpr size_t kTaskBytes = 24 << 10;
 // Neighbouring rows share cache lines once they are quantised, so a task takes several if it can.
 constexpr int kMaxQuantizeRows = 8;
 // What a waiting thread prefetches must stay in its L2 cache, of which this is half on Zen 3.
@@ -34,17 +32,9 @@ const LowRankUpdate* update_for(const Matrix& matrix, int adapter) {
     return update.down ? &update : nullptr;
 }
 
-size_t bytes_per_strip(const Product& product) {
-    return product.matrix->strip_bytes + (product.gate ? product.gate->strip_bytes : 0);
-}
-
-int strips_per_task(const Product& product) {
-    const int strips = product.matrix->strips();
-    return int(std::clamp<size_t>(kTaskBytes / bytes_per_strip(product), 1, strips));
-}
-
-int tasks_per_batch(const Product& product) {
-    return ceil_div(product.matrix->strips(), strips_per_task(product));
+StripTasks tasks_of(const Product& product, int rows) {
+    const size_t gate_bytes = product.gate ? product.gate->strip_bytes : 0;
+    return {product.matrix->strips(), product.matrix->strip_bytes + gate_bytes, rows};
 }
 
 // The start of each bank's part of these strips. Float weights are a single place.
@@ -70,20 +60,19 @@ Reads start_of_strips(const Matrix& matrix, int first, int end) {
 
 std::vector<Reads> first_reads(const std::vector<Product>& products, int threads) {
     int tasks = 0;
-    for (const Product& product : products) tasks += tasks_per_batch(product);
+    for (const Product& product : products) tasks += tasks_of(product, 1).count();
     std::vector<Reads> reads(threads);
     for (int thread = 0; thread < threads; ++thread) {
         auto [first, end] = ThreadPool::share_of(tasks, thread, threads);
         for (const Product& product : products) {
-            const int count = tasks_per_batch(product), step = strips_per_task(product);
-            if (first < count) {
-                const Matrix& matrix = *product.matrix;
-                reads[thread] =
-                    start_of_strips(matrix, first * step, std::min(end * step, matrix.strips()));
+            const StripTasks own = tasks_of(product, 1);
+            if (first < own.count()) {
+                const StripTasks::Run run = own.run_from(first, end);
+                reads[thread] = start_of_strips(*product.matrix, run.first_strip, run.end_strip);
                 break;
             }
-            first -= count;
-            end -= count;
+            first -= own.count();
+            end -= own.count();
         }
     }
     return reads;
@@ -116,10 +105,12 @@ void Matmul::run(Runtime& runtime, const std::vector<Product>& products, const R
     down_tasks_.clear();
     activations_used_ = 0;
     low_rank_used_ = 0;
+    int first_task = 0;
     for (const Product& product : products) {
-        Plan& plan = plans_.emplace_back();
-        plan.matrix = plan_operand(runtime, product, product.matrix);
-        plan.gate = plan_operand(runtime, product, product.gate);
+        const Operand matrix = plan_operand(runtime, product, product.matrix);
+        const Operand gate = plan_operand(runtime, product, product.gate);
+        plans_.push_back({matrix, gate, tasks_of(product, product.rows), first_task});
+        first_task += plans_.back().tasks.count();
     }
     grow(low_rank_, low_rank_used_);
     prepare_inputs(runtime);
@@ -246,14 +237,9 @@ void Matmul::multiply(Runtime& runtime, const std::vector<Product>& products,
                       const Reads* next_reads) {
     int tasks = 0;
     size_t least_bytes = SIZE_MAX;
-    for (size_t index = 0; index < products.size(); ++index) {
-        const Product& product = products[index];
-        Plan& plan = plans_[index];
-        plan.first_task = tasks;
-        plan.strips_per_task = strips_per_task(product);
-        plan.tasks_per_batch = tasks_per_batch(product);
-        tasks += plan.tasks_per_batch * ceil_div(product.rows, kBatchRows);
-        least_bytes = std::min(least_bytes, plan.strips_per_task * bytes_per_strip(product));
+    for (const Plan& plan : plans_) {
+        tasks += plan.tasks.count();
+        least_bytes = std::min(least_bytes, plan.tasks.task_bytes());
     }
 
     runtime.run_ranges({"matmul", tasks, least_bytes}, [&](int task, int end_task, int thread) {
@@ -265,13 +251,11 @@ void Matmul::multiply(Runtime& runtime, const std::vector<Product>& products,
             const auto plan =
                 std::upper_bound(plans_.begin(), plans_.end(), task, starts_after) - 1;
             const Product& product = products[plan - plans_.begin()];
-            const int batch = (task - plan->first_task) / plan->tasks_per_batch;
-            const int first = (task - plan->first_task) % plan->tasks_per_batch;
-            const int end = std::min(first + end_task - task, plan->tasks_per_batch);
-            const int end_strip = std::min(end * plan->strips_per_task, product.matrix->strips());
-            run_strips(runtime.kernels, product, *plan, batch * kBatchRows,
-                       first * plan->strips_per_task, end_strip);
-            task += end - first;
+            const StripTasks::Run run =
+                plan->tasks.run_from(task - plan->first_task, end_task - plan->first_task);
+            run_strips(runtime.kernels, product, *plan, run.first_row, run.first_strip,
+                       run.end_strip);
+            task += run.tasks;
         }
     });
 }

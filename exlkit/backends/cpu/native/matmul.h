@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernel_table.h"
+#include "strip_tasks.h"
 #include "thread_pool.h"
 
 namespace exlkit {
@@ -64,10 +65,10 @@ private:
         int first_adapted = 0, end_adapted = 0;
     };
 
-    // A product's tasks are numbered by batch of rows, and then by strips.
     struct Plan {
         Operand matrix, gate;
-        int first_task, strips_per_task, tasks_per_batch;
+        StripTasks tasks;
+        int first_task;
     };
 
     struct QuantizeTask {
