@@ -242,9 +242,20 @@ def test_bad_names(tmp_path):
         exlkit.load(tmp_path)
 
 
-def test_a_missing_extension_says_how_to_build_it(monkeypatch):
+@pytest.mark.parametrize(
+    ("is_clone", "advice"),
+    [
+        (False, r"compiler.*pip install --force-reinstall"),
+        (True, r"imported the sources.*another folder.*compiler.*pip install -v -e"),
+    ],
+)
+def test_a_missing_extension_says_how_to_build_it(is_clone, advice, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "exlkit.backends.cpu._native", None)
-    with pytest.raises(ExlkitError, match=r"compiler.*pip install"):
+    source = tmp_path / "exlkit/backends/cpu/machine.py"
+    monkeypatch.setattr("exlkit.backends.cpu.machine.__file__", str(source))
+    if is_clone:
+        (tmp_path / "setup.py").touch()
+    with pytest.raises(ExlkitError, match=advice):
         exlkit.load(GPTQ, backend="cpu")
 
 

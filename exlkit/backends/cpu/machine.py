@@ -34,9 +34,7 @@ def instruction_set() -> str:
         native = importlib.import_module("exlkit.backends.cpu._native")
     except ImportError as error:
         raise BackendError(
-            f"The CPU backend's extension was not built ({error}). Install a C++17 compiler "
-            f"({_COMPILERS.get(sys.platform, 'g++ or clang')}), then run "
-            "`pip install --force-reinstall --no-deps --no-cache-dir -v .` in exlkit's folder."
+            f"The CPU backend's extension was not built ({error}). {_how_to_build()}"
         ) from None
     available: list[str] = native.instruction_sets()
     name = os.environ.get("EXLKIT_ISA") or available[0]
@@ -96,6 +94,22 @@ def warn_if_confined(threads: int | None) -> None:
             threads,
             allowed,
         )
+
+
+def _how_to_build() -> str:
+    compiler = f"a C++17 compiler ({_COMPILERS.get(sys.platform, 'g++ or clang')})"
+    folder = Path(__file__).parents[3]
+    # Python prefers the working folder's sources to the package that was built from them.
+    if (folder / "setup.py").is_file():
+        return (
+            f"Python imported the sources in {folder}. If you have installed exlkit, work in "
+            f"another folder. To use these sources, install {compiler}, and run "
+            "`pip install -v -e .` there."
+        )
+    return (
+        f"Install {compiler}, then run "
+        "`pip install --force-reinstall --no-deps --no-cache-dir -v .` in exlkit's folder."
+    )
 
 
 def _allowed_cores(root: Path) -> int:
