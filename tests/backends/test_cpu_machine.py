@@ -81,3 +81,12 @@ def test_threads_that_are_held_to_one_cpu_are_warned_of(
     exlkit.load(GPTQ, threads=threads, draft_model=GPTQ).close()
     warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
     assert [warning in message for message in warnings] == ([True] if warning else [])
+
+
+@pytest.mark.parametrize("threads", [2, 3])
+def test_threads_beyond_a_container_s_quota_are_warned_of(threads, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(24), raising=False)
+    monkeypatch.setattr("exlkit.backends.cpu.machine.own_groups", lambda *_: [tmp_path])
+    (tmp_path / "cpu.max").write_text("200000 100000")
+    exlkit.load(GPTQ, threads=threads).close()
+    assert ("may use only 2 of the CPUs" in caplog.text) == (threads == 3)

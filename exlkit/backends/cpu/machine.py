@@ -78,7 +78,7 @@ def warn_if_confined(threads: int | None) -> None:
     """Warn if OpenMP has left this thread a single core, or `threads` would have to share CPUs."""
     if not hasattr(os, "sched_getaffinity"):
         return
-    allowed = len(os.sched_getaffinity(0))
+    allowed = min([len(os.sched_getaffinity(0)), *_cpu_quotas(Path("/"))])
     bindings = [
         name for name in _OPENMP_BINDINGS if os.environ.get(name, "").lower() not in ("", "false")
     ]
