@@ -115,6 +115,8 @@ def _split_flags(text: str) -> list[str]:
         flags = shlex.split(text)
     except ValueError as error:
         raise ExlkitError(f"--llama-bench-flags is {short_repr(text)}: {error}.") from None
+    # llama-bench takes an underscore in a long flag for a hyphen.
+    flags = [flag.replace("_", "-") if flag.startswith("--") else flag for flag in flags]
     for flag in flags:
         if flag in _SUITE_FLAGS:
             raise ExlkitError(

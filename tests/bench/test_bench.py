@@ -100,7 +100,8 @@ def test_ik_llama_cpp_with_the_users_flags(bench, error_of, no_footprint, tmp_pa
     assert row["peers"]["ik_llama.cpp Q4_0"]["avg_ts"] == 2
     assert calls_of(peer) == ["-p 0 -n 0 -gp 70,4 -t 1 -r 1 -o json -rtr 1 -fa 1 -ngl 0"]
     assert "cannot time a prompt at a depth" in error_of("bench", *arguments, "-p", 8)
-    assert "same test" in error_of("bench", *arguments, "--llama-bench-flags=-t 1")
+    for flags in ("-t 1", "--n_prompt 256"):
+        assert "same test" in error_of("bench", *arguments, f"--llama-bench-flags={flags}")
 
 
 def test_the_peer_may_take_a_quantised_cache_and_fewer_threads(bench, no_footprint, tmp_path):
