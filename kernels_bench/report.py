@@ -149,10 +149,19 @@ def _peer_summary(rows: Sequence[Mapping[str, Any]]) -> list[str]:
                     f"{row.get('model', 'exlkit')} reads {_megabytes(row['weight_bytes'])} MB"
                 )
             if peer.get("settings"):
-                tests_by_setting.setdefault((name, peer["settings"]), {})[row["test"]] = None
+                tests = tests_by_setting.setdefault((name, peer["settings"]), {})
+                tests[_full_name(row, rows)] = None
     for (name, settings), tests in tests_by_setting.items():
         lines.append(f"{name} ran {', '.join(tests)} with {settings}")
     return list(dict.fromkeys(lines))
+
+
+def _full_name(row: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) -> str:
+    """Return a row's test, with its thread count and its model where the rows have several."""
+    name: str = row["test"]
+    if any(other.get("threads") != row.get("threads") for other in rows):
+        name += f" t{row['threads']}"
+    return f"{name} for {row['model']}" if "model" in row else name
 
 
 def _row_cells(row: Mapping[str, Any]) -> Cells:

@@ -117,6 +117,9 @@ def test_the_peer_may_take_a_quantised_cache_and_fewer_threads(bench, no_footpri
         (120, "-ngl 0 -fa 1 -ctk q8_0 -ctv q8_0"),
         (120, "-ngl 0 -fa 1 -ctk q8_0 -ctv q8_0 -t 1"),
     ]
+    last_model = results["rows"][-1]["model"]
+    line = f"llama.cpp Q4_0 ran tg4 t2 for {last_model} with {fastest[-1]['settings']}"
+    assert line in report.render(results, "table").splitlines()
     # llama-bench would take a second -t as another test.
     assert all(call.split().count("-t") == 1 for call in calls_of(peer))
 
