@@ -150,16 +150,19 @@ def _peer_summary(rows: Sequence[Mapping[str, Any]]) -> list[str]:
                 )
             if peer.get("settings"):
                 tests = tests_by_setting.setdefault((name, peer["settings"]), {})
-                tests[_full_name(row, rows)] = None
+                tests[_name_for_setting(row, rows, name)] = None
     for (name, settings), tests in tests_by_setting.items():
         lines.append(f"{name} ran {', '.join(tests)} with {settings}")
     return list(dict.fromkeys(lines))
 
 
-def _full_name(row: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) -> str:
-    """Return a row's test, with its thread count and its model where the rows have several."""
+def _name_for_setting(row: Mapping[str, Any], rows: Sequence[Mapping[str, Any]], peer: str) -> str:
+    """Return a row's test, and its threads and model if the peer's setting depends on those."""
     name: str = row["test"]
-    if any(other.get("threads") != row.get("threads") for other in rows):
+    alike = [other for other in rows if other["test"] == name and peer in other.get("peers", {})]
+    if len({other["peers"][peer].get("settings") for other in alike}) == 1:
+        return name
+    if len({other["threads"] for other in alike}) > 1:
         name += f" t{row['threads']}"
     return f"{name} for {row['model']}" if "model" in row else name
 

@@ -91,6 +91,7 @@ def test_a_whole_run_with_peers_and_a_plot(bench, tmp_path):
     table = report.render(results, "table")
     assert f"{row['avg_ts']:.1f} ± " in table and f"exlkit {decode['ratio']:.2f}x" in table
     assert "llama.cpp Q4_0 reads 0.9 MB a token, and exlkit reads 0.9 MB" in table
+    assert "llama.cpp Q4_0 ran tg4, tg4 @ d70 with -ngl 0 -fa 1" in table
 
 
 def test_ik_llama_cpp_with_the_users_flags(bench, error_of, no_footprint, tmp_path):
