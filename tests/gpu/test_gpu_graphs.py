@@ -139,7 +139,11 @@ def test_the_graphs_between_attentions_serve_any_spans(attention, load, use_atte
 def test_one_graph_with_flash_attn_follows_a_sequence_past_its_window_and_its_page(
     window, cache_bits, load, use_attention, replays, capture_at_once, request, tmp_path
 ):
+    from exlkit.backends.exllama.attention import flash_attn_version
+
     use_attention("flash-attn")
+    if flash_attn_version() >= (2, 8, 4):
+        pytest.skip("not run: this flash-attn cannot be in a graph")
     if cache_bits < 16:
         request.getfixturevalue("real_kernels")
     ids = random_ids(300)
@@ -156,6 +160,18 @@ def test_one_graph_with_flash_attn_follows_a_sequence_past_its_window_and_its_pa
                 found = forward([Span(ids[at : at + 2], at, pages, 2)])
                 assert relative_error(found, logits[at : at + 2]) < 0.015
         assert len(replays) == 12
+
+
+@pytest.mark.parametrize(("version", "graphs"), [("2.8.3.post2", 1), ("2.8.4+cu130", 3)])
+def test_a_flash_attn_that_waits_for_the_gpu_stays_between_the_graphs(
+    version, graphs, load, use_attention, pretend, replays, capture_at_once, monkeypatch
+):
+    use_attention("flash-attn")
+    monkeypatch.setattr(pretend.flash, "__version__", version)
+    with load(GPTQ, gpu_split=[1], **FIVE_PAGES) as model:
+        run_passes(model, 2, rows=1)
+        assert len(replays) == graphs
+        assert_replays_are_right(model, replays, *expected(GPTQ.name))
 
 
 def test_only_short_passes_are_captured_and_the_shapes_used_last_are_kept(

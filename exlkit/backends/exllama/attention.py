@@ -9,6 +9,8 @@ import importlib
 import inspect
 import itertools
 import logging
+import re
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -34,6 +36,8 @@ from exlkit.util.errors import short_repr
 
 # The queries that one thread block of flash-attn's paged kernel takes.
 _FLASH_BLOCK_QUERIES = 64
+# From this version, flash-attn's paged call reads the lengths back to the host to check them.
+_FLASH_ATTN_THAT_WAITS = (2, 8, 4)
 
 _log = logging.getLogger(__name__)
 
@@ -43,6 +47,12 @@ def without_cudnn() -> AbstractContextManager[Any]:
     kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
     context: AbstractContextManager[Any] = sdpa_kernel(kernels)
     return context
+
+
+def flash_attn_version() -> tuple[int, ...]:
+    """Return the first three numbers of the version of flash-attn, which must be imported."""
+    numbers = re.findall(r"\d+", sys.modules["flash_attn"].__version__)
+    return tuple(map(int, numbers[:3]))
 
 
 class PagedAttention(ABC):
@@ -115,6 +125,8 @@ class FlashAttention(PagedAttention):
         return _joined(outputs)
 
     def layout(self, specs: Iterable[Attention]) -> Hashable | None:
+        if flash_attn_version() >= _FLASH_ATTN_THAT_WAITS:
+            return None
         host = self.batch.host
         if len(host.groups) > 1:  # a mix of lengths seldom comes again
             return None
@@ -351,11 +363,13 @@ def _varlen_problem(decoder: Decoder, gpu: Gpu) -> str | None:
         spec = replace(decoder.layers[0].attention, window=window)
         q, k, v = (random(batch.host.rows, heads) for heads in (2 * group, 2, 2))
         with without_cudnn():
-            expected = SdpaAttention(batch)(spec, q, k, v, *cache).float()
+            # Were this freed, the kernel might get it as its output, with the right rows in it.
+            reference = SdpaAttention(batch)(spec, q, k, v, *cache)
             try:
                 found = VarlenAttention(batch)(spec, q, k, v, *cache).float()
             except (RuntimeError, TypeError, ValueError) as error:
                 return f"does not run here ({short_repr(error, 200)})"
+        expected = reference.float()
         error_norms = (found - expected).flatten(1).norm(dim=1)
         if not (error_norms < 0.02 * expected.flatten(1).norm(dim=1)).all():
             return "gives wrong results here"

@@ -5,7 +5,6 @@ flash-attn itself, and knows only Llama's blocks. All other passes run through `
 """
 
 import itertools
-import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,6 +13,7 @@ from exllamav2.ext import exllamav2_ext as kernels
 from exllamav2.ext import none_tensor
 from torch import Tensor
 
+from exlkit.backends.exllama.attention import flash_attn_version
 from exlkit.backends.exllama.batch import Batch, GpuBatch
 from exlkit.backends.exllama.blocks import GpuLayer, MlpBlock
 from exlkit.backends.exllama.builder import Stage
@@ -133,8 +133,7 @@ class FusedParallelStage:
 
 def can_fuse_parallel(stage: Stage) -> bool:
     """Return whether the native code is right for a stage whose attention is flash-attn's."""
-    version = sys.modules["flash_attn"].__version__.split("+")[0].split(".")
-    if tuple(int(part) for part in version if part.isdigit()) < _MIN_FLASH_ATTN:
+    if flash_attn_version() < _MIN_FLASH_ATTN:
         return False
     if len(stage.targets) < 2 or not stage.layers:
         return False

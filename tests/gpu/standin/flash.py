@@ -2,7 +2,7 @@
 
 import torch
 
-from standin.devices import capability, device_of, kernel
+from standin.devices import capability, capturing, device_of, kernel
 
 __version__ = "2.7.4"
 
@@ -41,6 +41,8 @@ def paged(q, k_cache, v_cache, k, v, lengths, table, scale, window, softcap):
 def flash_attn_with_kvcache(
     *, q, k, v, k_cache, v_cache, cache_seqlens, block_table, causal, softmax_scale, **limits
 ):
+    if __version__ >= "2.8.4" and getattr(capturing, "graph", None):
+        raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
     assert causal and limits.keys() <= {"window_size", "softcap"}
     window, softcap = limits.get("window_size", (-1, -1)), limits.get("softcap", 0)
     return paged(
