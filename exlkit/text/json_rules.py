@@ -22,13 +22,15 @@ _KEYS_OF_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitio
 
 
 def for_llguidance(schema: Mapping[str, Any], *, is_strict: bool) -> dict[str, Any]:
-    """Return a copy of a schema that has our rules, and pydantic's formats in standard terms.
+    """Return a copy of a schema that has our rules.
 
-    Unless it is strict, keywords that cannot be enforced, such as uniqueItems, are ignored.
+    A strict one has pydantic's formats put in standard terms. In any other, llguidance ignores
+    those, and the keywords that it cannot enforce, such as uniqueItems.
     """
     prepared: dict[str, Any] = json.loads(json.dumps(schema))
-    for part in _subschemas(prepared):
-        _translate_format(part)
+    if is_strict:
+        for part in _subschemas(prepared):
+            _translate_format(part)
     # This replaces a schema's own rules, which could have an unsupported keyword ignored.
     prepared["x-guidance"] = _RULES | {"lenient": not is_strict}
     return prepared

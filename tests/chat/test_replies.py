@@ -2,6 +2,7 @@
 
 import json
 import logging
+import uuid
 
 import pytest
 import scripted_model
@@ -301,6 +302,22 @@ def test_only_a_strict_tool_needs_a_schema_that_can_be_enforced(caller, value_sc
     assert calls_of(result)[0][1]["a"] in ([], [1], [1, 1], "x")
     with pytest.raises(RequestError, match="schemas cannot be enforced"):
         ask(caller, "Hi", tools=[tool_taking(value_schema, strict=True)], tool_choice="f")
+
+
+def test_a_strict_tool_takes_pydantic_s_formats_or_says_what_to_leave_out(caller):
+    tool = tool_taking({"type": "string", "format": "uuid4"}, strict=True)
+    ((_, arguments),) = calls_of(ask(caller, "Hi", tools=[tool], tool_choice="f"))
+    assert uuid.UUID(arguments["a"]).version == 4
+
+    tool = tool_taking({"type": "string", "format": "file-path"}, strict=True)
+    with pytest.raises(RequestError, match=r"enforced: Unknown format: file-path\. Leave that out"):
+        ask(caller, "Hi", tools=[tool], tool_choice="f")
+
+
+def test_a_format_that_cannot_hold_costs_a_lenient_tool_none_of_its_limits(caller):
+    tool = tool_taking({"type": "string", "format": "uuid4", "minLength": 3, "maxLength": 3})
+    ((_, arguments),) = calls_of(ask(caller, "Hi", tools=[tool], tool_choice="f"))
+    assert len(arguments["a"]) == 3
 
 
 LOOKAHEAD = {"type": "string", "enum": ["x"], "pattern": "(?!y)x"}

@@ -5,6 +5,7 @@ The engine never waits long for one, so a costly grammar slows only the replies 
 """
 
 import json
+import re
 import time
 import weakref
 from collections.abc import Collection
@@ -226,6 +227,6 @@ def _brief(message: str) -> str:
     if "Enable 'coerce_one_of'" in message:
         return _OVERLAPPING_ONE_OF
     brief = message.partition("<state>")[0].strip()[:600]
-    if brief.startswith(("Unknown format", "Unimplemented keys")):
-        return f"{brief}. Leave that out of the schema, and check the reply for it afterwards."
+    if unsupported := re.search("(Unknown format|Unimplemented keys).*", brief):
+        return f"{unsupported[0]}. Leave that out of the schema, and check it in the reply."
     return brief
