@@ -37,11 +37,12 @@ namespace exlkit {
 struct X86Features {
     bool avx2, avx_vnni, avx512, avx512_vnni;
     bool is_intel;
+    bool avx512_vbmi2;  // not used by any kernel, but it tells Ice Lake from Cascade Lake
 };
 
 #ifdef EXLKIT_EMULATED
 
-inline X86Features x86_features() { return {true, true, true, true, true}; }
+inline X86Features x86_features() { return {true, true, true, true, true, true}; }
 
 #else
 
@@ -80,7 +81,7 @@ inline X86Features x86_features() {
 
     constexpr unsigned kYmmState = 0x06, kZmmState = 0xe0;
     constexpr unsigned kAvx2 = 1u << 5, kAvx512F = 1u << 16, kAvx512Bw = 1u << 30;
-    constexpr unsigned kAvx512Vnni = 1u << 11, kAvxVnni = 1u << 4;
+    constexpr unsigned kAvx512Vbmi2 = 1u << 6, kAvx512Vnni = 1u << 11, kAvxVnni = 1u << 4;
     const unsigned saved = saved_registers();
     const CpuidLeaf extended = cpuid(7, 0);
     X86Features features;
@@ -89,6 +90,7 @@ inline X86Features x86_features() {
     features.avx512 =
         features.avx2 && has(saved, kZmmState) && has(extended.ebx, kAvx512F | kAvx512Bw);
     features.avx512_vnni = features.avx512 && has(extended.ecx, kAvx512Vnni);
+    features.avx512_vbmi2 = features.avx512 && has(extended.ecx, kAvx512Vbmi2);
     constexpr unsigned kGenuineIntel = 0x756e6547;  // the first four letters of the vendor's name
     features.is_intel = cpuid(0, 0).ebx == kGenuineIntel;
     return features;
@@ -98,12 +100,12 @@ inline X86Features x86_features() {
 
 namespace {
 
-// Zen 5 reads fastest from two places at once, Xeons since Sapphire Rapids from eight, and Skylake
-// and Zen 3 from four. Zen 4 has been timed only with two.
+// Zen 5 reads fastest from two places at once, Xeons since Ice Lake from eight, and Skylake and
+// Zen 3 from four. Zen 4 has been timed only with two.
 inline int banks() {
     static const X86Features features = x86_features();
     const bool is_zen_4_or_later = !features.is_intel && features.avx512_vnni;
-    const bool is_recent_xeon = features.is_intel && features.avx512 && features.avx_vnni;
+    const bool is_recent_xeon = features.is_intel && features.avx512_vbmi2;
     return is_zen_4_or_later ? 1 : is_recent_xeon ? 4 : 2;
 }
 
