@@ -101,12 +101,13 @@ inline X86Features x86_features() {
 namespace {
 
 // Zen 5 reads fastest from two places at once, Xeons since Ice Lake from eight, and Skylake and
-// Zen 3 from four. Zen 4 has been timed only with two.
+// Zen 3 from four. Zen 4 has been timed only with two. Core processors go with those Xeons only if
+// they have AVX-512.
 inline int banks() {
     static const X86Features features = x86_features();
     const bool is_zen_4_or_later = !features.is_intel && features.avx512_vnni;
-    const bool is_recent_xeon = features.is_intel && features.avx512_vbmi2;
-    return is_zen_4_or_later ? 1 : is_recent_xeon ? 4 : 2;
+    const bool is_ice_lake_or_later = features.is_intel && features.avx512_vbmi2;
+    return is_zen_4_or_later ? 1 : is_ice_lake_or_later ? 4 : 2;
 }
 
 template <int Level = 1>
